@@ -1,0 +1,1 @@
+"""An INT8 runtime for CNNs."""

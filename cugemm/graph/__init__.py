@@ -1,0 +1,1 @@
+"""ONNX in and out: operators, simplification and the float walker."""

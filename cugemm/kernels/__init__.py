@@ -1,0 +1,1 @@
+"""The arithmetic: its NumPy specification, and its CPU and CUDA implementations."""

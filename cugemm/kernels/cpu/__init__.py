@@ -1,0 +1,1 @@
+"""Vector CPU kernels, written in Numba."""

@@ -1,0 +1,1 @@
+"""From a float ONNX file to a QDQ one."""

@@ -1,0 +1,1 @@
+"""Lowering to a plan, and the back ends that run one."""

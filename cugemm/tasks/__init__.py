@@ -1,0 +1,1 @@
+"""What surrounds the network: pictures, datasets, post-processing, metrics, drawing."""

@@ -1,0 +1,24 @@
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real models and pictures, which the repository cannot hold."""
+    if not (SHARED / "models").is_dir():
+        pytest.skip("needs the models and pictures in ../shared")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def fire_int8(shared, tmp_path_factory):
+    """The fire detector, quantized with default settings."""
+    import cugemm
+
+    path = tmp_path_factory.mktemp("fire") / "fire.int8.onnx"
+    model = shared / "models/fire_yolov8n.onnx"
+    cugemm.quantize_onnx(model, shared / "data/fire/train/images").save(path)
+    return path
