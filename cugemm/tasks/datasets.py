@@ -1,0 +1,206 @@
+"""Detection datasets in the YOLO layout: a YAML file, pictures, and a label file for each."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+
+from cugemm.errors import InputError
+from cugemm.tasks.pictures import SUFFIXES, find_pictures, is_prediction
+
+MAX_YAML_BYTES = 2**20
+_SPLITS = ("train", "val", "valid", "validation", "test")
+_VALIDATION = ("val", "valid", "validation")
+_UNSET = ("", "null", "~", "None", [])
+# Labelling tools let a box overhang the picture a little; pixel coordinates go far beyond this.
+_OVERHANG = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """The objects in one picture."""
+
+    class_ids: np.ndarray  # int64 [objects]
+    boxes: np.ndarray  # float64 [objects, 4]: x1, y1, x2, y2 as shares of the width and height
+
+
+@dataclass(frozen=True)
+class Dataset:
+    names: tuple[str, ...]
+    pictures: tuple[Path, ...]
+    has_keypoints: bool = False  # Their rows would otherwise read as polygons.
+
+    def labels(self, picture: Path) -> Labels:
+        """A picture with no label file has no objects."""
+        path = label_file(picture)
+        rows = []
+        for number, line in _lines(path) if path else ():
+            fields = line.split()[: 5 if self.has_keypoints else None]
+            try:
+                rows.append(_parse_label(fields, len(self.names)))
+            except ValueError as error:
+                raise InputError(f"{path}, line {number}: {error}.") from None
+        table = np.array(rows, np.float64).reshape(-1, 5)
+        return Labels(table[:, 0].astype(np.int64), table[:, 1:])
+
+
+def load_dataset(path: str | os.PathLike[str], split: str | Sequence[str]) -> Dataset:
+    """The pictures of one split or several, each once. `val` and `valid` are the same split."""
+    path = Path(path)
+    config = _read_yaml(path)
+    pictures: dict[Path, None] = {}
+    for name in [split] if isinstance(split, str) else split:
+        for entry in _entries(path, config, name):
+            pictures.update(dict.fromkeys(_pictures_at(_locate(path, config, entry))))
+    return Dataset(_names(path, config), tuple(pictures), "kpt_shape" in config)
+
+
+def label_file(picture: Path) -> Path | None:
+    """The picture's labels: in the `labels` twin of its `images` folder, or beside it."""
+    parts = list(picture.absolute().with_suffix(".txt").parts)
+    places = [picture.with_suffix(".txt")]
+    for index in reversed(range(len(parts) - 1)):
+        if parts[index].lower() in ("images", "jpegimages"):
+            twins = ("labels", "Labels")
+            places[:0] = [Path(*parts[:index], twin, *parts[index + 1 :]) for twin in twins]
+            break
+    return next((place for place in places if place.is_file()), None)
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    import yaml
+
+    advice = "Give the dataset's YAML file, with `names` and splits such as `val`."
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_YAML_BYTES + 1)
+        if len(data) > MAX_YAML_BYTES:
+            raise InputError(f"{path}: larger than the 1 MiB limit for YAML. {advice}")
+        # This loader keeps every scalar as text, so classes called `no` or `007` keep their names.
+        config = yaml.load(data, yaml.BaseLoader)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. {advice}") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: not valid YAML ({error.problem}). {advice}") from None
+    except (yaml.YAMLError, RecursionError):
+        raise InputError(f"{path}: not YAML text in UTF-8. {advice}") from None
+    if not isinstance(config, dict):
+        raise InputError(f"{path}: not a dataset description. {advice}")
+    return {key: value for key, value in config.items() if value not in _UNSET}
+
+
+def _names(path: Path, config: dict[str, Any]) -> tuple[str, ...]:
+    names = config.get("names")
+    if isinstance(names, dict):
+        names = [names.get(str(class_id)) for class_id in range(len(names))]
+    if not (names and isinstance(names, list) and all(isinstance(name, str) for name in names)):
+        raise InputError(
+            f"{path}: `names` must list the classes, or map 0, 1, 2... to them with no gaps. "
+            "For example, `names: [fire, smoke]`."
+        )
+    if config.get("nc", str(len(names))) != str(len(names)):
+        raise InputError(f"{path}: `nc` disagrees with the {len(names)} `names`. Correct one.")
+    return tuple(names)
+
+
+def _entries(path: Path, config: dict[str, Any], split: str) -> list[str]:
+    spellings = (split, *_VALIDATION) if split in _VALIDATION else (split,)
+    value = next((config[key] for key in spellings if key in config), None)
+    if value is None:
+        present = ", ".join(key for key in _SPLITS if key in config)
+        way_out = f"Choose from: {present}." if present else f"Add `{split}: FOLDER` to it."
+        raise InputError(f"{path}: no `{split}` split. {way_out}")
+    entries = value if isinstance(value, list) else [value]
+    if not all(isinstance(entry, str) and entry for entry in entries):
+        raise InputError(f"{path}: `{split}` must be a folder, a text file, or a list of those.")
+    return entries
+
+
+def _as_path(text: str) -> Path:
+    return Path(os.path.expanduser(text.replace("\\", "/")))  # noqa: PTH111 (Path's can raise)
+
+
+def _moved(written: Path, folder: Path) -> Iterator[Path]:
+    """Where a path that was written for another machine or folder would be under `folder`."""
+    parts = written.parts
+    if written.is_absolute() or PureWindowsPath(written).drive:
+        # A lone `images` could be any split's, so a folder keeps its parent's name too.
+        shortest = 1 if written.suffix else 2
+        yield from (folder.joinpath(*parts[at:]) for at in range(1, len(parts) - shortest + 1))
+    elif parts and parts[0] in ("..", folder.absolute().name):
+        yield folder.joinpath(*parts[1:])
+        yield from _moved(Path(*parts[1:]), folder)
+
+
+def _locate(path: Path, config: dict[str, Any], entry: str) -> Path:
+    folder, written = path.parent, _as_path(entry)
+    roots = [folder]
+    if isinstance(config.get("path"), str):
+        root = _as_path(config["path"])
+        roots = [folder / root, folder, folder / root.name]
+    places = [root / written for root in roots]
+    moved = [place for root in roots for place in _moved(written, root)]
+    # Roboflow's `../` is always spurious, even where another dataset happens to lie there.
+    for place in moved + places if "roboflow" in config else places + moved:
+        if place.exists():
+            return place
+    raise InputError(
+        f"{path}: nothing at {places[0]}. Give the split's path from the YAML file's folder."
+    )
+
+
+def _pictures_at(place: Path) -> list[Path]:
+    if place.is_dir():
+        found = find_pictures(place, predictions=True)
+        return [each for each in found if not is_prediction(each) or label_file(each)]
+    if place.suffix.lower() in SUFFIXES:
+        return [place]
+    pictures = []
+    for number, line in _lines(place):
+        written = _as_path(line)
+        places = (place.parent / written, *_moved(written, place.parent))
+        picture = next((each for each in places if each.is_file()), None)
+        if picture is None:
+            raise InputError(f"{place}, line {number}: no picture at {places[0]}. Fix the path.")
+        pictures.append(picture)
+    if not pictures:
+        raise InputError(f"{place}: lists no pictures. Write one path on each line.")
+    return pictures
+
+
+def _lines(path: Path) -> list[tuple[int, str]]:
+    """The lines that say something, with their numbers."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Make it readable.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: not UTF-8 text. Save it as UTF-8.") from None
+    lines = enumerate((line.strip() for line in text.split("\n")), start=1)
+    return [(number, line) for number, line in lines if line and not line.startswith("#")]
+
+
+def _parse_label(fields: list[str], classes: int) -> tuple[float, ...]:
+    """The class and corners from `class x y width height`, or from a polygon's points."""
+    form = "Write `class x y width height`, with spaces between numbers such as 0.25"
+    try:
+        class_id, *values = map(float, fields)
+    except ValueError:
+        raise ValueError(f"{' '.join(fields)[:60]!r} is not all numbers. {form}") from None
+    if len(values) < 4 or len(values) % 2:
+        raise ValueError(f"{len(fields)} numbers are neither a box nor a polygon. {form}")
+    if not (class_id.is_integer() and 0 <= class_id < classes):
+        raise ValueError(f"class {fields[0]} is not in `names`. Use 0 to {classes - 1}")
+    if not all(-_OVERHANG <= value <= 1 + _OVERHANG for value in values):
+        raise ValueError("a coordinate is outside 0 to 1. Divide pixels by the picture's size")
+    if len(values) > 4:
+        xs, ys = values[::2], values[1::2]
+        return (class_id, min(xs), min(ys), max(xs), max(ys))
+    x, y, width, height = values
+    if min(width, height) < 0:
+        raise ValueError(f"the box has a negative size. {form}")
+    return (class_id, x - width / 2, y - height / 2, x + width / 2, y + height / 2)

@@ -1,0 +1,175 @@
+"""The one picture loader, and finding pictures in folders."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from cugemm.errors import InputError
+
+MAX_PIXELS = 2**28  # above a phone's 200 megapixels, and its RGB bytes still fit an int32 index
+PREDICTION_MARK = "_pred"
+SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff"}
+    | {".ppm", ".pgm", ".pnm", ".jp2", ".avif", ".heic"}
+)
+
+PictureSource = str | os.PathLike[str] | Image.Image | np.ndarray
+
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def load_picture(source: PictureSource) -> np.ndarray:
+    """The upright picture as C-contiguous uint8 RGB [height, width, 3].
+
+    The result may be read-only, and may be `source` itself. Alpha is dropped, as it is by the
+    loaders that detectors are trained with.
+    """
+    if isinstance(source, np.ndarray):
+        return _from_array(source)
+    if isinstance(source, Image.Image):
+        name = getattr(source, "filename", "") or "the PIL image"
+    elif isinstance(source, str | os.PathLike):
+        name = os.fspath(source)
+    else:
+        raise InputError(
+            f"A picture is a path, a PIL image or a uint8 RGB array, not {type(source).__name__}."
+        )
+    try:
+        if isinstance(source, Image.Image):
+            return _from_image(source, name)
+        with Image.open(source) as image:
+            return _from_image(image, name)
+    except (InputError, MemoryError):
+        raise
+    except FileNotFoundError:
+        raise InputError(f"{name}: no such file. Check the path.") from None
+    except UnidentifiedImageError:
+        raise _not_a_picture(name) from None
+    except Image.DecompressionBombError:
+        raise InputError(
+            f"{name}: more pixels than Pillow allows. "
+            "Scale it down, or raise PIL.Image.MAX_IMAGE_PIXELS."
+        ) from None
+    except Exception as error:  # Pillow's decoders raise many types on damaged data.
+        if isinstance(error, OSError) and error.strerror:
+            raise InputError(f"{name}: {error.strerror}. Give a readable picture file.") from None
+        raise InputError(
+            f"{name}: the picture is truncated or damaged ({error}). Copy or save it again."
+        ) from None
+
+
+def _not_a_picture(name: str) -> InputError:
+    return InputError(f"{name}: not a picture that can be read. Use JPEG, PNG, WebP, TIFF or BMP.")
+
+
+def _check_size(name: str, width: int, height: int) -> None:
+    if not 0 < width * height <= MAX_PIXELS:
+        raise InputError(
+            f"{name}: {width}x{height} is outside the limit of 1 to {MAX_PIXELS:,} pixels. "
+            "Resize it."
+        )
+
+
+def _from_image(image: Image.Image, name: str) -> np.ndarray:
+    if image.format == "EPS":  # Pillow would hand it to Ghostscript, which executes it.
+        raise _not_a_picture(name)
+    _check_size(name, *image.size)
+    image.load()  # This turns a TIFF upright and drops its tag, so read the tag afterwards.
+    try:
+        turn = _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError):  # Viewers show a picture with broken EXIF as it is stored.
+        turn = None
+    if image.mode.startswith(("I", "F")):
+        image = _to_eight_bits(image, name)
+    if image.mode == "P" and "transparency" in image.info:  # Pillow warns on the direct way.
+        image = image.convert("RGBA")
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    return np.asarray(image if turn is None else image.transpose(turn))
+
+
+def _to_eight_bits(gray: Image.Image, name: str) -> Image.Image:
+    """Keep the high byte, as Pillow does for 16-bit colour; its own gray conversion clips."""
+    # Pillow opens 16-bit PGM, and 16-bit PNG before 10.3, in its 32-bit mode.
+    if not (gray.mode.startswith("I;16") or (gray.mode == "I" and gray.format in ("PNG", "PPM"))):
+        raise InputError(
+            f"{name}: signed, 32-bit and float pixels have no agreed white. "
+            "Convert it to unsigned 8 or 16 bits."
+        )
+    (bits, *_) = getattr(gray, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))
+    return Image.fromarray((np.asarray(gray) >> (bits - 8)).astype(np.uint8))
+
+
+def _from_array(array: np.ndarray) -> np.ndarray:
+    if array.dtype != np.uint8:
+        raise InputError(
+            f"A picture array must be uint8, 0 to 255: the range of {array.dtype} is ambiguous. "
+            "Convert it, or give a ready input tensor to Session.run."
+        )
+    pixels = array[..., None] if array.ndim == 2 else array
+    if pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4):
+        raise InputError(
+            f"A picture array must be [height, width, 3] in RGB order, not {list(array.shape)}. "
+            "Move the channels last, and give several pictures as a list."
+        )
+    _check_size("The picture array", pixels.shape[1], pixels.shape[0])
+    if pixels.shape[2] == 3 and pixels.flags.c_contiguous:
+        return np.asarray(pixels)
+    # NumPy copies whole planes several times faster than runs of three bytes.
+    rgb = np.empty((*pixels.shape[:2], 3), np.uint8)
+    for channel in range(3):
+        rgb[..., channel] = pixels[..., channel % pixels.shape[2]]
+    return rgb
+
+
+def is_prediction(path: Path) -> bool:
+    """Whether the name is that of a labelled picture from an earlier run."""
+    return path.stem.endswith(PREDICTION_MARK)
+
+
+def find_pictures(path: str | os.PathLike[str], *, predictions: bool = False) -> list[Path]:
+    """The file itself, or the pictures in a folder and its subfolders, sorted; never none.
+
+    Hidden files are left out, and so are earlier `_pred` outputs unless `predictions` is set.
+    """
+    path = Path(path)
+    try:
+        if not path.exists():
+            raise InputError(f"{path}: no such file or folder. Check the path.")
+        if not path.is_dir():
+            return [path]
+        found = list(_walk(path, set()))
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}. Give a readable folder.") from None
+    wanted = [picture for picture in found if predictions or not is_prediction(picture)]
+    if not wanted:
+        other = f" other than earlier {PREDICTION_MARK} outputs" if found else ""
+        raise InputError(
+            f"{path}: no pictures in this folder{other}. "
+            "Give a folder with JPEG, PNG, WebP, TIFF or BMP files."
+        )
+    return wanted
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    if (real := folder.resolve()) in seen:  # Links are followed, and may form a loop.
+        return
+    seen.add(real)
+    with os.scandir(folder) as entries:
+        visible = sorted((each.name, each.is_dir()) for each in entries if each.name[0] != ".")
+    for name, is_folder in visible:
+        if is_folder:
+            yield from _walk(folder / name, seen)
+        elif (folder / name).suffix.lower() in SUFFIXES:
+            yield folder / name
