@@ -1,4 +1,4 @@
-"""The one picture loader, and finding pictures in folders."""
+"""Picture files: the one loader, saving, and finding them in folders."""
 
 import os
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from cugemm.errors import InputError
+from cugemm.files import atomic_write
 
 MAX_PIXELS = 2**28  # above a phone's 200 megapixels, and its RGB bytes still fit an int32 index
 PREDICTION_MARK = "_pred"
@@ -15,6 +16,15 @@ SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff"}
     | {".ppm", ".pgm", ".pnm", ".jp2", ".avif", ".heic"}
 )
+SAVED_FORMATS = {
+    ".jpg": "JPEG",
+    ".jpeg": "JPEG",
+    ".png": "PNG",
+    ".webp": "WEBP",
+    ".bmp": "BMP",
+    ".tif": "TIFF",
+    ".tiff": "TIFF",
+}
 
 PictureSource = str | os.PathLike[str] | Image.Image | np.ndarray
 
@@ -131,6 +141,22 @@ def _from_array(array: np.ndarray) -> np.ndarray:
     for channel in range(3):
         rgb[..., channel] = pixels[..., channel % pixels.shape[2]]
     return rgb
+
+
+def saved_format(path: Path) -> str:
+    """Pillow's name for the format that the extension asks for."""
+    if (suffix := path.suffix.lower()) not in SAVED_FORMATS:
+        raise InputError(f"{path}: not a picture's name. End it in {', '.join(SAVED_FORMATS)}.")
+    return SAVED_FORMATS[suffix]
+
+
+def save_picture(image: Image.Image, path: Path) -> None:
+    kind = saved_format(path)
+    options = {"JPEG": {"quality": 92}, "WEBP": {"quality": 92}, "PNG": {"compress_level": 1}}
+    if max(image.size) > {"JPEG": 65500, "WEBP": 16383}.get(kind, MAX_PIXELS):
+        raise InputError(f"{path}: the picture is too long for {kind}. Save it as .png.")
+    with atomic_write(path) as file:
+        image.save(file, kind, **options.get(kind, {}))
 
 
 def is_prediction(path: Path) -> bool:

@@ -1,0 +1,111 @@
+"""From a detector's anchors to boxes on the picture."""
+
+import io
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from cugemm.kernels.letterbox import fit
+from cugemm.tasks.boxes import suppress
+from cugemm.tasks.pictures import PictureSource, load_picture, save_picture
+
+DEFAULT_CONF = 0.25
+DEFAULT_IOU = 0.7
+_NOTEBOOK_SIZE = (1280, 1280)
+
+
+class Detection(NamedTuple):
+    class_id: int
+    name: str
+    score: float
+    box: tuple[float, float, float, float]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Detections:
+    """What was found in one picture, best first. Iterating gives one `Detection` each."""
+
+    boxes: np.ndarray  # float32 [count, 4]: x1, y1, x2, y2 in pixels of the upright picture
+    scores: np.ndarray  # float32 [count]
+    class_ids: np.ndarray  # int64 [count]
+    names: list[str]  # the class name of each box
+    width: int
+    height: int
+    source: PictureSource  # what `draw` draws on; an array is not copied
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __iter__(self) -> Iterator[Detection]:
+        boxes = map(tuple, self.boxes.tolist())
+        return map(Detection, self.class_ids.tolist(), self.names, self.scores.tolist(), boxes)
+
+    def __repr__(self) -> str:
+        found = [f"{each.name} {each.score:.2f}" for each in self]
+        return f"<Detections in {self.width}x{self.height}: {found}>"
+
+    def draw(self) -> Image.Image:
+        """A new picture with the boxes and their labels."""
+        from cugemm.tasks.drawing import draw_boxes
+
+        image = Image.fromarray(load_picture(self.source))
+        draw_boxes(image, list(self))
+        return image
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the labelled picture, in the format that the extension names."""
+        save_picture(self.draw(), Path(path))
+
+    def _repr_jpeg_(self) -> bytes:
+        image, data = self.draw(), io.BytesIO()
+        image.thumbnail(_NOTEBOOK_SIZE)
+        image.save(data, "JPEG", quality=90)
+        return data.getvalue()
+
+
+@dataclass(frozen=True)
+class BoxFinder:
+    """Suppression, and undoing the letterbox, for one model and one choice of thresholds."""
+
+    class_names: tuple[str, ...]
+    input_size: tuple[int, int]  # height, width
+    conf: float
+    iou: float
+    limit: int | None = None
+    every_class: bool = False  # An anchor offers a box for each likely class, not just its best.
+
+    def find(self, anchors: np.ndarray, size: tuple[int, int], source: PictureSource) -> Detections:
+        """`anchors` is [count, 4 + classes]: centre, size and scores. `size` is (height, width)."""
+        if self.every_class:
+            rows, class_ids = np.nonzero(anchors[:, 4:] > np.float32(self.conf))
+        else:
+            best = anchors[:, 4:].argmax(axis=1)
+            rows = np.flatnonzero(anchors[np.arange(len(best)), 4 + best] > np.float32(self.conf))
+            class_ids = best[rows]
+        scores = anchors[rows, 4 + class_ids]
+        centres, halves = anchors[rows, :2], anchors[rows, 2:4] / 2
+        boxes = np.concatenate([centres - halves, centres + halves], axis=1)
+        kept = suppress(boxes, scores, class_ids, self.iou, self.limit)
+
+        height, width = size
+        place = fit(size, self.input_size)
+        corners = boxes[kept].reshape(-1, 2, 2) - (place.left, place.top)
+        corners *= (width / place.width, height / place.height)
+        corners = corners.clip(0, (width, height)).astype(np.float32)
+        # A box that lies wholly in the padding has no area left.
+        visible = (corners[:, 1] > corners[:, 0]).all(axis=1)
+        kept = kept[visible]
+        return Detections(
+            boxes=corners[visible].reshape(-1, 4),
+            scores=scores[kept],
+            class_ids=class_ids[kept],
+            names=[self.class_names[class_id] for class_id in class_ids[kept].tolist()],
+            width=width,
+            height=height,
+            source=source,
+        )

@@ -1,0 +1,62 @@
+"""Boxes and their labels on a picture."""
+
+import colorsys
+import math
+from collections.abc import Sequence
+
+from PIL import Image, ImageDraw, ImageFont
+
+Colour = tuple[int, int, int]
+Box = tuple[float, float, float, float]
+
+_NAMED_COLOURS = {"fire": (255, 0, 0), "smoke": (0, 0, 255)}
+_GOLDEN_RATIO = 0.618034  # Steps of this size keep neighbouring classes far apart in hue.
+_SMALLEST_TEXT_PIXELS = 11
+
+
+def class_colour(class_id: int, name: str) -> Colour:
+    """Red for fire, blue for smoke, and a palette of other hues for the rest."""
+    if named := _NAMED_COLOURS.get(name.strip().casefold()):
+        return named
+    degrees = 25 + (0.45 + class_id * _GOLDEN_RATIO) % 1 * 235
+    degrees += 70 if degrees > 200 else 0  # Skip the blues.
+    red, green, blue = colorsys.hsv_to_rgb(degrees / 360, 0.9, (0.95, 0.75)[class_id // 5 % 2])
+    return (round(red * 255), round(green * 255), round(blue * 255))
+
+
+def draw_boxes(image: Image.Image, found: Sequence[tuple[int, str, float, Box]]) -> None:
+    """Draw (class id, name, score, box) items in place, the first on top."""
+    # Sized by area, so that they look the same when the picture is fitted to a screen.
+    side = math.sqrt(image.width * image.height)
+    line = max(2, round(side / 280))
+    font = ImageFont.load_default(max(_SMALLEST_TEXT_PIXELS, round(side / 40)))
+    draw = ImageDraw.Draw(image)
+    for class_id, name, _, (x1, y1, x2, y2) in reversed(found):
+        corners = (round(x1), round(y1), max(round(x1), x2 - 1), max(round(y1), y2 - 1))
+        draw.rectangle(corners, outline=class_colour(class_id, name), width=line)
+
+    # Labels come last, so that no box crosses one.
+    _, text_top, _, text_bottom = draw.textbbox((0, 0), "Aly", font)
+    height = text_bottom - text_top + 2 * line
+    labels: list[tuple[Box, str, Colour]] = []
+    for class_id, name, score, (x1, y1, _, y2) in found:
+        text = " ".join([*name.split(), f"{score:.2f}"])
+        width = draw.textlength(text, font) + 2 * line
+        left = max(0, min(round(x1), image.width - width))
+        above, inside, below = round(y1) - height, round(y1), round(y2)
+        # Inside a small box, a label would hide the object.
+        tops = (above, inside, below) if y2 - y1 > 4 * height else (above, below, inside)
+        places = [(left, top, left + width, top + height) for top in tops]
+        places = [each for each in places if each[1] >= 0 and each[3] <= image.height]
+        free = (each for each in places if not any(_meet(each, other) for other, _, _ in labels))
+        place = next(free, places[0] if places else (left, 0, left + width, height))
+        labels.append((place, text, class_colour(class_id, name)))
+    for place, text, colour in reversed(labels):
+        is_light = 0.299 * colour[0] + 0.587 * colour[1] + 0.114 * colour[2] > 125
+        draw.rectangle(place, fill=colour)
+        origin = (place[0] + line, place[1] + line - text_top)
+        draw.text(origin, text, "black" if is_light else "white", font)
+
+
+def _meet(first: Box, second: Box) -> bool:
+    return all(first[low] < second[low + 2] and second[low] < first[low + 2] for low in (0, 1))
