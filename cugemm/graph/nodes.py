@@ -1,0 +1,68 @@
+"""An ONNX graph as plain Python data, in the file's own operators."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from cugemm.errors import ModelError
+
+Dimensions = tuple[int | None, ...]
+"""A declared shape; None is a dynamic axis."""
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    op: str
+    name: str
+    inputs: tuple[str, ...]  # "" stands for an omitted optional input
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    nodes: list[Node]  # each after those that it reads
+    constants: dict[str, np.ndarray]
+    inputs: dict[str, Dimensions]
+    outputs: tuple[str, ...]
+    opset: int
+    metadata: dict[str, str]
+
+
+class UnsupportedError(Exception):
+    """Why one node cannot be used, as words that follow its operator: "Conv with groups"."""
+
+
+class _Reader(Protocol):
+    @property
+    def inputs(self) -> tuple[str, ...]: ...
+
+
+Reader = TypeVar("Reader", bound=_Reader)
+
+
+def in_order(producers: Mapping[str, Reader], results: Iterable[str]) -> list[Reader]:
+    """What `results` depend on, depth first, so the order in the file has no effect."""
+    done: dict[Reader, None] = {}
+    open_items: set[Reader] = set()
+    stack = [(name, False) for name in results][::-1]
+    while stack:
+        name, inputs_done = stack.pop()
+        item = producers.get(name)
+        if item is None or item in done:
+            continue
+        if inputs_done:
+            done[item] = None
+        elif item in open_items:
+            raise ModelError(f"the tensor {name!r} depends on itself. Export the model again.")
+        else:
+            open_items.add(item)
+            stack.append((name, True))
+            stack.extend((source, False) for source in reversed(item.inputs))
+    return list(done)
+
+
+def producers_of(nodes: Iterable[Node]) -> dict[str, Node]:
+    return {name: node for node in nodes for name in node.outputs if name}

@@ -1,0 +1,151 @@
+"""Reading an ONNX file, and saying what is wrong with one that cannot be read."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto, TensorProto, external_data_helper, helper, numpy_helper
+
+from cugemm.errors import ModelError
+from cugemm.graph.nodes import Dimensions, Graph, Node, in_order, producers_of
+
+OPSETS = range(11, 25)
+MAX_MODEL_BYTES = 2**31 - 1
+FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16)
+
+_STANDARD_DOMAINS = ("", "ai.onnx")
+_CHECKPOINT = (
+    "this is a PyTorch checkpoint or another archive, not an ONNX model. "
+    "Export it first, for example with `yolo export model=best.pt format=onnx`."
+)
+_OTHER_KINDS = {
+    (b"PK\x03\x04", b"\x80\x02", b"\x80\x04"): _CHECKPOINT,
+    (b"version https://git-lfs",): "this is a Git LFS pointer. Fetch the model: `git lfs pull`.",
+    (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"BM", b"II*\0", b"MM\0*"): (
+        "this is a picture, not an ONNX model. Give the .onnx file as the model."
+    ),
+}
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    try:
+        if path.stat().st_size > MAX_MODEL_BYTES:
+            raise ModelError("the file is over 2 GiB, the limit for a model.")
+        data = path.read_bytes()
+    except OSError as error:
+        raise ModelError(f"{error.strerror}. Give the path of an .onnx file.") from error
+    if not data:
+        raise ModelError("the file is empty. Export or download it again.")
+    for signatures, problem in _OTHER_KINDS.items():
+        if data.startswith(signatures):
+            raise ModelError(problem)
+    damaged = "the file is cut short or is not an ONNX model. Export or download it again."
+    try:
+        proto = onnx.load_model_from_string(data)
+    except DecodeError as error:
+        raise ModelError(damaged) from error
+    if not (proto.graph.output and proto.opset_import):
+        raise ModelError(damaged)
+    return proto
+
+
+class _Tensors:
+    """Turns stored tensors into arrays; float16 widens to float32, in which we compute."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._external_bytes = 0
+
+    def array(self, tensor: TensorProto) -> np.ndarray:
+        if external_data_helper.uses_external_data(tensor):
+            self._load_external(tensor)
+        values = numpy_helper.to_array(tensor)
+        return values.astype(np.float32) if values.dtype == np.float16 else values
+
+    def _load_external(self, tensor: TensorProto) -> None:
+        info = external_data_helper.ExternalDataInfo(tensor)
+        path = (self._folder / info.location).resolve()
+        if not path.is_relative_to(self._folder.resolve()):
+            raise ModelError(
+                f"its data file {info.location!r} is outside the model's folder. "
+                "Save the model again with its data beside it."
+            )
+        if not path.is_file():
+            raise ModelError(
+                f"its data file {info.location!r} is missing. Copy it into the model's folder."
+            )
+        offset = info.offset or 0
+        remaining = path.stat().st_size - offset
+        length = info.length or remaining
+        if not 0 <= length <= remaining:
+            raise ModelError(f"its data file {info.location!r} is cut short. Copy it again.")
+        self._external_bytes += length
+        if self._external_bytes > MAX_MODEL_BYTES:
+            raise ModelError("its weights are over 2 GiB, the limit for a model.")
+        with path.open("rb") as file:
+            file.seek(offset)
+            tensor.raw_data = file.read(length)
+        tensor.data_location = TensorProto.DEFAULT
+
+    def attribute(self, attribute: AttributeProto) -> Any:
+        if attribute.type == AttributeProto.TENSOR:
+            return self.array(attribute.t)
+        if attribute.type == AttributeProto.STRING:
+            return attribute.s.decode()
+        return helper.get_attribute_value(attribute)
+
+
+def _node(node: onnx.NodeProto, tensors: _Tensors) -> Node:
+    op = node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+    attributes = {attribute.name: tensors.attribute(attribute) for attribute in node.attribute}
+    outputs = tuple(node.output)
+    return Node(op, node.name or "".join(outputs[:1]), tuple(node.input), outputs, attributes)
+
+
+def _dimensions(value: onnx.ValueInfoProto) -> Dimensions:
+    tensor = value.type.tensor_type
+    if tensor.elem_type not in FLOAT_TYPES:
+        raise ModelError(
+            f"its input {value.name!r} is not float32 or float16. Export it with a float input."
+        )
+    return tuple(axis.dim_value if axis.dim_value > 0 else None for axis in tensor.shape.dim)
+
+
+def _check_names(graph: Graph, nodes: list[Node]) -> None:
+    made = Counter([*graph.inputs, *graph.constants, *(n for node in nodes for n in node.outputs)])
+    for name in (*graph.outputs, *(name for node in graph.nodes for name in node.inputs)):
+        if name and made[name] != 1:
+            raise ModelError(
+                f"the tensor {name!r} is defined {made[name]} times. Export the model again."
+            )
+    if len(set(graph.outputs)) < len(graph.outputs):
+        raise ModelError("two outputs have the same name. Export the model again.")
+
+
+def read_graph(path: Path) -> Graph:
+    """The nodes that the file's outputs need. Errors leave it to the caller to name the file."""
+    proto = _parse(path)
+    versions = [entry.version for entry in proto.opset_import if entry.domain in _STANDARD_DOMAINS]
+    opset = max(versions, default=0)
+    if opset not in OPSETS:
+        raise ModelError(
+            f"it uses opset {opset}, and cugemm reads {OPSETS[0]} to {OPSETS[-1]}. "
+            "Export it with opset 17."
+        )
+    tensors = _Tensors(path.parent)
+    try:
+        constants = {tensor.name: tensors.array(tensor) for tensor in proto.graph.initializer}
+        nodes = [_node(node, tensors) for node in proto.graph.node]
+    except (ValueError, TypeError, KeyError, OSError) as error:
+        raise ModelError(f"its data cannot be read ({error}). Export it again.") from error
+    inputs = {v.name: _dimensions(v) for v in proto.graph.input if v.name not in constants}
+    outputs = tuple(value.name for value in proto.graph.output)
+    metadata = {entry.key: entry.value for entry in proto.metadata_props}
+    graph = Graph(
+        in_order(producers_of(nodes), outputs), constants, inputs, outputs, opset, metadata
+    )
+    _check_names(graph, nodes)
+    return graph

@@ -1,0 +1,159 @@
+"""Quantizing a float ONNX model to a QDQ one."""
+
+import hashlib
+import importlib.metadata
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from cugemm.errors import InputError, ModelError
+from cugemm.files import atomic_write
+from cugemm.graph import layers
+from cugemm.graph.export import to_onnx
+from cugemm.graph.layers import Network
+from cugemm.graph.model import Model, load_model
+from cugemm.plan import Port
+from cugemm.quantize.calibration import Calibration, Ranges, calibrate
+from cugemm.quantize.groups import scale_groups
+from cugemm.quantize.rounding import grid_for, quantize_conv
+from cugemm.quantize.samples import Samples, Source, evenly_spread, open_samples
+from cugemm.runtime.lowering import lower
+
+METHODS = ("minmax",)
+DEFAULT_MAX_SAMPLES = 128
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedModel:
+    proto: onnx.ModelProto
+    source: Path  # the float model
+    samples: int  # how many it was calibrated on
+    available: int  # how many the calibration source holds
+    skipped: tuple[str, ...]  # why, for each picture that could not be read
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        path = Path(path)
+        try:
+            if path.exists() and self.source.exists() and path.samefile(self.source):
+                raise InputError(f"{path}: this is the float model. Save under another name.")
+            with atomic_write(path) as file:
+                file.write(self.proto.SerializeToString())
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}. Save somewhere else.") from error
+
+
+def _resized(model: Model, imgsz: int | Sequence[int] | None) -> Model:
+    if imgsz is None:
+        return model
+    size = (imgsz, imgsz) if isinstance(imgsz, int | np.integer) else tuple(imgsz)
+    ports = tuple(Port(port.name, (port.shape[0], *map(int, size))) for port in model.inputs)
+    model.shapes([port.shape for port in ports])
+    return replace(model, inputs=ports)
+
+
+@contextmanager
+def _progress_bar(total: int, shown: bool) -> Iterator[Callable[[], None]]:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(
+        *columns, console=Console(stderr=True), disable=not shown, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task("Calibrating", total=total)
+        yield lambda: bar.advance(task)
+
+
+def _report(model: Model, samples: Samples, calibration: Calibration) -> None:
+    lines = [f"Skipped {reason}" for reason in calibration.skipped]
+    lines.append(f"Calibrated on {calibration.used} of {samples.count} {samples.noun}.")
+    if samples.noun == "pictures":
+        low, high = model.pixel_values.min(), model.pixel_values.max()
+        lines[-1] += f" Each was letterboxed as RGB with values from {low:g} to {high:g}."
+    for line in lines:
+        print(line if line.isprintable() else ascii(line), file=sys.stderr)
+
+
+def _with_pixel_range(model: Model, ranges: Ranges) -> Ranges:
+    """However dark the calibration pictures are, the input's grid must hold every pixel."""
+    name = next(layer.output for layer in model.network.layers if isinstance(layer, layers.Input))
+    low, high = ranges[name]
+    darkest, brightest = float(model.pixel_values.min()), float(model.pixel_values.max())
+    if high - low > 16 * (brightest - darkest):
+        raise InputError(
+            f"The calibration data runs from {low:g} to {high:g}, but this detector takes pixels "
+            f"from {darkest:g} to {brightest:g}. Scale the data, or calibrate on the pictures."
+        )
+    return {**ranges, name: (min(low, darkest), max(high, brightest))}
+
+
+def _quantized(network: Network, ranges: Ranges, per_tensor: bool) -> Network:
+    grids = {}
+    for group in scale_groups(network):
+        lows, highs = zip(*(ranges[name] for name in group if name in ranges), strict=True)
+        grids.update(dict.fromkeys(group, grid_for(min(lows), max(highs))))
+    rounded = tuple(
+        quantize_conv(layer, grids[layer.inputs[0]], per_tensor)
+        if isinstance(layer, layers.Conv)
+        else layer
+        for layer in network.layers
+    )
+    return replace(network, layers=rounded, grids=grids)
+
+
+def quantize_onnx(
+    model_path: str | os.PathLike[str],
+    calibration: Source,
+    *,
+    method: str = "minmax",
+    per_tensor: bool = False,
+    imgsz: int | Sequence[int] | None = None,
+    max_samples: int = DEFAULT_MAX_SAMPLES,
+    progress: bool = True,
+) -> QuantizedModel:
+    """Quantize a float model; call `save` on the result.
+
+    `calibration` is a folder of pictures, a dataset YAML, a .npy or .npz file, or an array of
+    inputs. At most `max_samples` of them are used, evenly spread. `imgsz` is the side, or the
+    height and width, of the new file's input. `progress` reports on standard error.
+    """
+    if method not in METHODS:
+        raise InputError(f"There is no method {method!r}. Choose from: {', '.join(METHODS)}.")
+    if max_samples < 1:
+        raise InputError(f"Calibration needs at least one sample, not {max_samples}.")
+    path = Path(model_path)
+    model = _resized(load_model(path), imgsz)
+    if model.is_quantized:
+        raise ModelError(f"{path}: it is already quantized. Run it, or quantize the float model.")
+    with open_samples(calibration, model) as samples:
+        indices = evenly_spread(samples.count, max_samples)
+        with _progress_bar(len(indices), progress) as advance:
+            found = calibrate(model.network, samples, indices, advance)
+    ranges = found.ranges
+    if samples.noun == "pictures" or model.task == "detect":
+        ranges = _with_pixel_range(model, ranges)
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    provenance = {
+        "cugemm": importlib.metadata.version("cugemm"),
+        "source_sha256": digest,
+        "method": method,
+        "weights": "per-tensor" if per_tensor else "per-channel",
+        "samples": found.used,
+    }
+    model = replace(
+        model,
+        network=_quantized(model.network, ranges, per_tensor),
+        metadata=replace(model.metadata, provenance=provenance),
+    )
+    lower(model, [port.shape for port in model.inputs])  # never write what could not be run
+    if progress:
+        _report(model, samples, found)
+    skipped = tuple(found.skipped)
+    return QuantizedModel(to_onnx(model), path.absolute(), found.used, samples.count, skipped)

@@ -1,0 +1,73 @@
+"""`cpu-fp32`: the float network on NumPy's BLAS, with no rounding of activations."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from cugemm.graph import layers
+from cugemm.graph.model import Model
+from cugemm.graph.numpy_functions import FUNCTIONS, decode
+from cugemm.graph.walker import walk
+from cugemm.runtime.lowering import step_name
+from cugemm.runtime.program import Profile, Program, Timing
+
+
+class FloatProgram(Program):
+    def __init__(self, model: Model, shapes: Sequence[Sequence[int]]) -> None:
+        self._shapes = model.shapes(shapes)
+        self._input_names = [port.name for port in model.inputs]
+        dequantized = tuple(
+            replace(layer, weights=layer.float_weights(), weight_scale=None)
+            if isinstance(layer, layers.Conv)
+            else layer
+            for layer in model.network.layers
+        )
+        self._network = replace(model.network, layers=dequantized)
+
+    def _walk(
+        self, inputs: Sequence[np.ndarray], sample: int
+    ) -> Iterator[tuple[layers.Layer, np.ndarray]]:
+        named = {name: x[sample] for name, x in zip(self._input_names, inputs, strict=True)}
+        return walk(self._network, named, FUNCTIONS)
+
+    def _outputs(self, inputs: Sequence[np.ndarray], sample: int) -> list[np.ndarray]:
+        head, wanted = self._network.head, self._network.results
+        kept = {
+            layer.output: x for layer, x in self._walk(inputs, sample) if layer.output in wanted
+        }
+        if head is None:
+            return [kept[name] for name in wanted]
+        levels = [decode(kept[at.boxes], kept[at.scores], at.stride) for at in head.levels]
+        return [np.concatenate(levels, axis=1)]
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        samples = [self._outputs(inputs, sample) for sample in range(len(inputs[0]))]
+        return [np.stack(output) for output in zip(*samples, strict=True)]
+
+    def trace(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        return {
+            layer.output if layer.inputs else layer.name: x.transpose(1, 2, 0).copy()
+            for layer, x in self._walk(inputs, 0)
+            if not isinstance(layer, layers.Concat | layers.Slice)
+        }
+
+    def _macs(self, layer: layers.Layer) -> int:
+        pixels = math.prod(self._shapes[layer.output][1:])
+        return pixels * layer.weights.size if isinstance(layer, layers.Conv) else 0
+
+    def profile(self, inputs: Sequence[np.ndarray], repeats: int) -> Profile:
+        stamps = [
+            [time.perf_counter(), *(time.perf_counter() for _ in self._walk(inputs, 0))]
+            for _ in range(repeats)
+        ]
+        medians_ms = np.median(np.diff(stamps), axis=0) * 1000
+        return Profile(
+            tuple(
+                Timing(step_name(layer), "numpy", time_ms, self._macs(layer))
+                for layer, time_ms in zip(self._network.layers, medians_ms.tolist(), strict=True)
+                if not isinstance(layer, layers.Input | layers.Slice)
+            )
+        )
