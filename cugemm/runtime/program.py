@@ -67,9 +67,13 @@ class Program(ABC):
             (output,) = self.run(
                 [picture_tensor(picture, request.input_size, request.pixel_values)]
             )
-            anchors = output[0].T
-            kept.append(anchors[anchors[:, 4:].max(axis=1) > np.float32(request.confidence)])
+            kept.append(keep_confident(output[0], request.confidence))
         return kept
+
+
+def keep_confident(output: np.ndarray, confidence: float) -> np.ndarray:
+    """[4 + classes, anchors] to the [kept, 4 + classes] whose best score is above `confidence`."""
+    return output.T[output[4:].max(axis=0) > np.float32(confidence)]
 
 
 def picture_tensor(

@@ -1,0 +1,46 @@
+"""Compile the kernels for one instruction set, and write the object code to standard output.
+
+`library` runs this as its own process, so that programs never import Numba or pay for its memory.
+Numba turns the Python into LLVM IR; that is then optimized once, whole, for the real target.
+"""
+
+import sys
+
+import llvmlite.binding as llvm
+import numba
+
+from cugemm.kernels.cpu import schedule
+from cugemm.kernels.cpu.dot import DEFERRED
+from cugemm.kernels.cpu.isa import target_machine
+from cugemm.kernels.cpu.library import ENTRY_POINT
+from cugemm.kernels.cpu.target import ISA
+
+
+def build() -> bytes:
+    signature = numba.void(*[numba.int64] * 4)
+    entry = numba.cfunc(signature, error_model="numpy", _nrt=False)(schedule.work)
+    module = llvm.parse_assembly(entry.inspect_llvm().replace(DEFERRED, ""))
+    machine = target_machine(ISA)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    for value in (*module.functions, *module.global_variables):
+        if value.name == entry.native_name:
+            value.name = ENTRY_POINT
+        elif not value.is_declaration:
+            value.linkage = "internal"
+    # Merged into one function, the kernels would compete for its registers.
+    for function in module.functions:
+        inlined = any(b"alwaysinline" in group for group in function.attributes)
+        if function.name.startswith("_ZN6cugemm") and not inlined:
+            function.add_function_attribute("noinline")
+
+    options = llvm.create_pipeline_tuning_options(speed_level=3)
+    # The kernels spell out their vectors and their unrolling; only the plain loops need help.
+    options.loop_vectorization = ISA.dot == "loops"
+    options.slp_vectorization = False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return machine.emit_object(module)
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(build())

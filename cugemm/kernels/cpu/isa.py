@@ -1,0 +1,86 @@
+"""The instruction sets that the CPU kernels are built for, and which of them this CPU has."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import llvmlite.binding as llvm
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    """One build of the kernels. They differ only in the dot product and the register tile."""
+
+    name: str
+    dot: str  # a key of dot.DOTS
+    lanes: int  # int32 values in a register
+    tile_rows: int  # pixels
+    tile_channels: int  # the most output channels at once; narrower tiles step down by 16
+    architecture: str = ""  # with `cpu`, empty for a build that targets whatever runs it
+    cpu: str = ""
+    features: tuple[str, ...] = ()
+
+    @property
+    def multiplies_words(self) -> bool:
+        """Whether the only always-exact dot product is on int16, which makes Winograd pay."""
+        return self.dot == "vpmaddwd"
+
+    def portable(self) -> "InstructionSet":
+        """The same tiles with the dot product spelled out, so that any CPU can test them."""
+        return replace(
+            self, name=f"{self.name}-portable", dot="portable", architecture="", cpu="", features=()
+        )
+
+    def missing_features(self) -> tuple[str, ...]:
+        if self.architecture not in ("", host_architecture()):
+            return (self.architecture,)
+        return tuple(name for name in self.features if name not in host_features())
+
+
+_AVX2 = ("avx", "avx2", "fma", "bmi", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+
+# Best first. Tiles fill the registers, less those for one row of weights and the temporaries.
+INSTRUCTION_SETS = {
+    isa.name: isa
+    for isa in (
+        InstructionSet("vnni", "vpdpbusd", 16, 8, 48, "x86_64", "x86-64-v3", _AVX512),
+        InstructionSet("avxvnni", "vpdpbusd", 8, 6, 16, "x86_64", "x86-64-v3", (*_AVX2, "avxvnni")),
+        InstructionSet("avx2", "vpmaddwd", 8, 5, 16, "x86_64", "x86-64-v3", _AVX2),
+        InstructionSet("neon", "sdot", 4, 5, 16, "aarch64", "generic", ("dotprod",)),
+        InstructionSet("scalar", "loops", 4, 4, 16),
+    )
+}
+
+
+def find(name: str) -> InstructionSet:
+    isa = INSTRUCTION_SETS[name.removesuffix("-portable")]
+    return isa.portable() if name.endswith("-portable") else isa
+
+
+def host_architecture() -> str:
+    return llvm.get_process_triple().split("-")[0].replace("arm64", "aarch64")
+
+
+@cache
+def host_features() -> frozenset[str]:
+    if llvm.get_process_triple().startswith("arm64-apple"):
+        return frozenset({"dotprod"})  # LLVM lists no features on macOS; every such chip has it
+    return frozenset(name for name, usable in llvm.get_host_cpu_features().items() if usable)
+
+
+def target_machine(isa: InstructionSet) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    triple, cpu, features = target_of(isa)
+    return llvm.Target.from_triple(triple).create_target_machine(
+        cpu=cpu, features=features, opt=3, reloc="pic", codemodel="small"
+    )
+
+
+def target_of(isa: InstructionSet) -> tuple[str, str, str]:
+    """LLVM's triple, CPU name and feature list for a build."""
+    triple = llvm.get_process_triple()
+    if isa.architecture not in ("", host_architecture()):
+        triple = f"{isa.architecture}-unknown-linux-gnu"
+    features = isa.features or sorted(host_features())
+    return triple, isa.cpu or "generic", ",".join(f"+{name}" for name in features)

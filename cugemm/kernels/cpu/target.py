@@ -1,0 +1,21 @@
+"""What the kernels in this process are compiled for. Only the build process imports them."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from numba import njit
+
+from cugemm.kernels.cpu.isa import find
+
+ISA = find(os.environ.get("CUGEMM_BUILD_FOR", "scalar"))
+
+# Nothing may raise or allocate: the finished code runs without Numba's runtime.
+_OPTIONS = {
+    "error_model": "numpy",
+    "_nrt": False,
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+}
+kernel: Callable[[Callable[..., Any]], Any] = njit(**_OPTIONS)
+inlined: Callable[[Callable[..., Any]], Any] = njit(forceinline=True, **_OPTIONS)

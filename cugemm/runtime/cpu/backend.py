@@ -1,0 +1,33 @@
+"""Choosing an instruction set, and holding its kernels and threads."""
+
+from cugemm.errors import KernelUnavailableError
+from cugemm.kernels.cpu import library
+from cugemm.kernels.cpu.isa import INSTRUCTION_SETS, InstructionSet, find
+from cugemm.plan import Plan
+from cugemm.runtime.cpu.program import CpuProgram
+from cugemm.runtime.cpu.threads import Crew, usable_cores
+from cugemm.runtime.program import Program
+
+
+def _choose(name: str) -> InstructionSet:
+    best = next(isa for isa in INSTRUCTION_SETS.values() if not isa.missing_features())
+    isa = best if name == "cpu-int8" else find(name.removesuffix("-int8"))
+    if missing := isa.missing_features():
+        raise KernelUnavailableError(
+            f"{name} needs a CPU with {', '.join(missing)}, which this one lacks. "
+            f"Use --kernel cpu-int8, which picks {best.name}-int8 here and gives the same results."
+        )
+    return isa
+
+
+class CpuBackend:
+    def __init__(self, name: str = "cpu-int8", threads: int | None = None) -> None:
+        self._isa = _choose(name)
+        self._crew = Crew(library.load(self._isa), threads or usable_cores())
+        self.name = f"{self._isa.name}-int8"
+
+    def compile(self, plan: Plan) -> Program:
+        return CpuProgram(plan, self._isa, self._crew)
+
+    def close(self) -> None:
+        self._crew.close()

@@ -1,0 +1,82 @@
+"""The threads that join a caller for one inference, and sleep in between."""
+
+import math
+import os
+import threading
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from cugemm.kernels.cpu.library import Work
+
+_CGROUP = Path("/sys/fs/cgroup")
+_QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
+
+
+def usable_cores(cgroup: Path = _CGROUP) -> int:
+    """The cores that this process's affinity and its container's quota allow."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    for names in _QUOTA_FILES:
+        with suppress(OSError, ValueError):  # no such file, or a quota of "max"
+            quota, period = map(int, " ".join((cgroup / n).read_text() for n in names).split())
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def _serve(work: Work, lane: int, inbox: SimpleQueue[Any]) -> None:
+    while order := inbox.get():
+        work(order[0], lane, order[1], order[2])
+        del order
+
+
+def _dismiss(inboxes: list[SimpleQueue[Any]]) -> None:
+    while inboxes:
+        inboxes.pop().put(None)
+
+
+class Crew:
+    """The caller is lane 0. Helpers start when first needed, and again after a fork."""
+
+    def __init__(self, work: Work, size: int) -> None:
+        self.size = size
+        self._work = work
+        self._inboxes: list[SimpleQueue[Any]] = []
+        self._helpers: list[threading.Thread] = []
+        self._process = 0
+        weakref.finalize(self, _dismiss, self._inboxes)
+
+    def run(self, job: int, lanes: int, epoch: int, samples: int, memory: object) -> None:
+        """Returns when the job is done. A late helper may still read `memory`, so it holds on."""
+        if lanes == 1:
+            self._work(job, 0, epoch, samples)
+            return
+        try:
+            if self._process != os.getpid():
+                self._start()
+            for inbox in self._inboxes[: lanes - 1]:
+                inbox.put((job, epoch, samples, memory))
+        finally:
+            # Even on Ctrl-C: a helper that has started must not outlive the caller's arrays.
+            self._work(job, 0, epoch, samples)
+
+    def close(self) -> None:
+        _dismiss(self._inboxes)
+        for helper in self._helpers:
+            if helper is not threading.current_thread():
+                helper.join()
+        self._helpers, self._process = [], 0
+
+    def _start(self) -> None:
+        self._process = os.getpid()
+        self._inboxes[:] = [SimpleQueue() for _ in range(self.size - 1)]
+        self._helpers = []
+        for lane, inbox in enumerate(self._inboxes, start=1):
+            arguments = (self._work, lane, inbox)
+            helper = threading.Thread(target=_serve, args=arguments, name="cugemm", daemon=True)
+            helper.start()
+            self._helpers.append(helper)
