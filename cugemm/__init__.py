@@ -1,1 +1,54 @@
-"""An INT8 runtime for CNNs."""
+"""An INT8 runtime for CNNs that gives the same bytes on every CPU and GPU.
+
+Start with `quantize_onnx` and `load`.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from cugemm.errors import (
+    CugemmError,
+    DeviceError,
+    InputError,
+    KernelUnavailableError,
+    ModelError,
+)
+
+if TYPE_CHECKING:
+    from cugemm.quantize.quantizer import quantize_onnx
+    from cugemm.session import Session, load
+    from cugemm.tasks.detect import Detection, Detections
+
+__all__ = [
+    "CugemmError",
+    "Detection",
+    "Detections",
+    "DeviceError",
+    "InputError",
+    "KernelUnavailableError",
+    "ModelError",
+    "Session",
+    "load",
+    "quantize_onnx",
+]
+
+# Imported on first use, so that inference never pays for the quantizer.
+_HOMES = {
+    "Detection": "cugemm.tasks.detect",
+    "Detections": "cugemm.tasks.detect",
+    "Session": "cugemm.session",
+    "load": "cugemm.session",
+    "quantize_onnx": "cugemm.quantize.quantizer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("cugemm")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'cugemm' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

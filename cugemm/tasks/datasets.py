@@ -14,7 +14,7 @@ from cugemm.tasks.pictures import SUFFIXES, find_pictures, is_prediction
 MAX_YAML_BYTES = 2**20
 _SPLITS = ("train", "val", "valid", "validation", "test")
 _VALIDATION = ("val", "valid", "validation")
-_UNSET = ("", "null", "~", "None", [])
+_UNSET: tuple[object, ...] = ("", "null", "~", "None", [])
 # Labelling tools let a box overhang the picture a little; pixel coordinates go far beyond this.
 _OVERHANG = 0.1
 
@@ -97,7 +97,7 @@ def _names(path: Path, config: dict[str, Any]) -> tuple[str, ...]:
     names = config.get("names")
     if isinstance(names, dict):
         names = [names.get(str(class_id)) for class_id in range(len(names))]
-    if not (names and isinstance(names, list) and all(isinstance(name, str) for name in names)):
+    if not (names and isinstance(names, list) and all(isinstance(n, str) and n for n in names)):
         raise InputError(
             f"{path}: `names` must list the classes, or map 0, 1, 2... to them with no gaps. "
             "For example, `names: [fire, smoke]`."

@@ -95,12 +95,13 @@ def test_earlier_outputs_are_left_out_unless_they_have_labels(root):
         (NAMES + "nc: 3\nval: valid/images", "`nc` disagrees"),
         ("names: {1: fire, 2: smoke}\nval: valid/images", "no gaps"),
         ("val: valid/images", "`names` must"),
+        ("names: {0: , 1: smoke}\nval: valid/images", "`names` must"),
         ("names: [fire\nval: x: y", "line 2: not valid YAML"),
         ("just words", "not a dataset"),
         (b"\xff\xd8\xff\xe0", "not YAML text"),
         ("#" * 2**20 + "\n", "1 MiB"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_wrong_yaml_is_explained(root, text, message):
     with pytest.raises(InputError, match=message):

@@ -1,0 +1,168 @@
+"""The `--kernel` names, and choosing among them."""
+
+import logging
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from cugemm.errors import DeviceError, InputError, KernelUnavailableError, ModelError
+from cugemm.graph.model import Model
+from cugemm.runtime.program import Backend, Profile, Program
+
+CUDA_INT8_KERNELS = ("cuda-int8-mma", "cuda-int8-fused", "cuda-int8")
+CPU_INT8_KERNELS = ("vnni-int8", "avxvnni-int8", "avx2-int8", "neon-int8", "scalar-int8")
+_BLAS_KERNELS = ("cpu-fp32", "scalar-fp32")
+FLOAT_KERNELS = ("cuda-fp32", *_BLAS_KERNELS)
+KERNELS = ("auto", *CUDA_INT8_KERNELS, "cpu-int8", *CPU_INT8_KERNELS, *FLOAT_KERNELS, "reference")
+
+_AUTO_INT8 = ("cuda-int8-mma", "cuda-int8-fused", "cpu-int8")
+_AUTO_FLOAT = ("cuda-fp32", "cpu-fp32")
+_QUANTIZE = "`cugemm quantize MODEL --calib PICTURES -o OUT.onnx`"
+_MOST_PROGRAMS = 8  # Each holds an arena and packed weights.
+
+Shapes = tuple[tuple[int, ...], ...]
+"""One per-sample shape for each input."""
+
+_log = logging.getLogger(__name__)
+
+
+def is_cuda(kernel: str) -> bool:
+    return kernel.startswith("cuda")
+
+
+def open_backend(name: str, threads: int | None = None) -> Backend:
+    """A back end that compiles plans, or KernelUnavailableError. Each is imported only here."""
+    if is_cuda(name):
+        from cugemm.runtime.cuda import CudaBackend
+
+        return CudaBackend(name)
+    if name == "reference":
+        from cugemm.runtime.reference import ReferenceBackend
+
+        return ReferenceBackend()
+    from cugemm.runtime.cpu import CpuBackend
+
+    return CpuBackend(name, threads)
+
+
+class Engine:
+    """A model on an opened kernel, with programs for the last few input shapes.
+
+    The back end closes with the last reference to this, so never under a running call.
+    """
+
+    def __init__(self, model: Model, kernel: str, threads: int | None) -> None:
+        self._compile: Callable[[Shapes], Program]
+        if kernel in _BLAS_KERNELS:
+            self.kernel = _BLAS_KERNELS[0]
+            self._compile = partial(_blas_program, model, threads)
+        else:
+            backend = open_backend(kernel, threads)
+            weakref.finalize(self, backend.close)
+            self.kernel = backend.name
+            self._compile = partial(_planned_program, model, backend)
+        self.programs: dict[Shapes, Program] = {}
+        self._compiling = threading.Lock()
+
+    def program(self, shapes: Shapes) -> Program:
+        if (program := self.programs.get(shapes)) is not None:
+            return program
+        with self._compiling:
+            if shapes not in self.programs:
+                self.programs[shapes] = self._compile(shapes)
+                if len(self.programs) > _MOST_PROGRAMS:
+                    # The oldest but one: the first is the session's own size.
+                    del self.programs[list(self.programs)[1]]
+            return self.programs[shapes]
+
+
+def open_engine(model: Model, shapes: Shapes, kernel: str, threads: int | None) -> Engine:
+    """The model on the named kernel, or on the fastest that works, compiled for `shapes`."""
+    if kernel not in KERNELS:
+        raise InputError(f"There is no kernel {kernel!r}. Choose from: {', '.join(KERNELS)}.")
+    if not (model.is_quantized or kernel == "auto" or kernel in FLOAT_KERNELS):
+        raise KernelUnavailableError(
+            f"{kernel} needs an INT8 model, and this one is float. "
+            f"Make one with {_QUANTIZE}, or use the kernel cpu-fp32."
+        )
+
+    def compiled(name: str) -> Engine:
+        engine = Engine(model, name, threads)
+        engine.program(shapes)
+        return engine
+
+    if kernel != "auto":
+        return compiled(kernel)
+    *on_gpu, on_cpu = _AUTO_INT8 if model.is_quantized else _AUTO_FLOAT
+    reason = ""
+    for name in on_gpu:
+        try:
+            engine = compiled(name)
+            break
+        except (KernelUnavailableError, DeviceError, ModelError) as error:
+            reason = str(error)
+    else:
+        engine = compiled(on_cpu)
+    notes = [reason] if reason else []
+    if not model.is_quantized:
+        notes.append(f"This model is float; INT8 is faster: {_QUANTIZE}.")
+    if notes:
+        _log.warning("Using %s. %s", engine.kernel, " ".join(notes))
+    return engine
+
+
+def cuda_kernel_for(model: Model, kernel: str) -> str:
+    """`kernel` if it runs on a GPU, or for `auto` the best one that opens here."""
+    if kernel != "auto":
+        if not is_cuda(kernel):
+            raise InputError(f"{kernel} is not a CUDA kernel. Use --profile to time its layers.")
+        return kernel
+    *better, last, _ = _AUTO_INT8 if model.is_quantized else _AUTO_FLOAT
+    for name in better:
+        with suppress(KernelUnavailableError):
+            open_backend(name).close()
+            return name
+    return last
+
+
+def _planned_program(model: Model, backend: Backend, shapes: Shapes) -> Program:
+    from cugemm.runtime.lowering import lower
+
+    return backend.compile(lower(model, shapes, float32=backend.name in FLOAT_KERNELS))
+
+
+def _blas_program(model: Model, threads: int | None, shapes: Shapes) -> Program:
+    from cugemm.runtime.float_graph import FloatProgram
+
+    program = FloatProgram(model, shapes)
+    return program if threads is None else _WithBlasThreads(program, threads)
+
+
+class _WithBlasThreads(Program):
+    """Sets BLAS's thread count during each call. It is process-wide, so calls take turns."""
+
+    _turn = threading.Lock()
+
+    def __init__(self, program: Program, threads: int) -> None:
+        from threadpoolctl import ThreadpoolController
+
+        self._program = program
+        self._limit = partial(ThreadpoolController().limit, limits=threads, user_api="blas")
+
+    def _limited(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        with self._turn, self._limit():
+            return method(*arguments)
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return self._limited(self._program.run, inputs)
+
+    def trace(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        return self._limited(self._program.trace, inputs)
+
+    def profile(self, inputs: Sequence[np.ndarray], repeats: int) -> Profile:
+        return self._limited(self._program.profile, inputs, repeats)

@@ -1,0 +1,35 @@
+import warnings
+from typing import NamedTuple
+
+import pytest
+from PIL import Image
+
+from cugemm.cli.main import main
+from tests.small_models import calibration, float_detector, int8_detector, raw_model
+
+__all__ = ["calibration", "float_detector", "int8_detector", "raw_model"]
+
+
+class Ended(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    def is_one_error(self, text):
+        lines = self.err.splitlines()
+        return self.status != 0 and not self.out and len(lines) == 1 and text in lines[0]
+
+
+@pytest.fixture
+def command(capsys, monkeypatch, tmp_path):
+    """Runs `cugemm` in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
+
+    def run(*arguments):
+        capsys.readouterr()
+        with warnings.catch_warnings(), pytest.raises(SystemExit) as ended:
+            main([str(argument) for argument in arguments])
+        return Ended(ended.value.code, *capsys.readouterr())
+
+    return run
