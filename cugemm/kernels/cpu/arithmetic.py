@@ -14,7 +14,15 @@ from cugemm.kernels.constants import (
     SILU_POLYNOMIAL,
 )
 from cugemm.kernels.cpu.target import inlined
-from cugemm.kernels.cpu.vector import fma, if_greater, maximum, minimum, negate, reinterpret
+from cugemm.kernels.cpu.vector import (
+    fma,
+    if_greater,
+    in_step,
+    maximum,
+    minimum,
+    negate,
+    reinterpret,
+)
 
 # Adding this rounds a float of size below 2^22 to an integer, ties to even, in its low bits.
 _ROUNDER = np.float32(1.5 * 2**23)
@@ -25,9 +33,9 @@ _SIGN_BIT = -(2**31)
 
 @inlined
 def polynomial(coefficients: np.ndarray, x: Any) -> Any:
-    value = fma(x, coefficients[0], coefficients[1])
+    value = in_step(fma(x, coefficients[0], coefficients[1]))
     for index in range(2, len(coefficients)):
-        value = fma(value, x, coefficients[index])
+        value = in_step(fma(value, x, coefficients[index]))
     return value
 
 
@@ -41,8 +49,8 @@ def relu(x: Any) -> Any:
 def silu(x: Any) -> Any:
     size = reinterpret(minimum(reinterpret(x, int32) & ~_SIGN_BIT, _SILU_LIMIT_BITS), float32)
     root = polynomial(SILU_POLYNOMIAL, size)
-    square = root * root
-    return fma(negate(size), square * square, relu(x))
+    square = in_step(root * root)
+    return fma(negate(size), in_step(square * square), relu(x))
 
 
 @inlined

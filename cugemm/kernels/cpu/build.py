@@ -33,6 +33,7 @@ def build() -> bytes:
         if function.name.startswith("_ZN6cugemm") and not inlined:
             function.add_function_attribute("noinline")
 
+    llvm.set_option("cugemm", "-unroll-runtime=false")  # most loops here take few turns
     options = llvm.create_pipeline_tuning_options(speed_level=3)
     # The kernels spell out their vectors and their unrolling; only the plain loops need help.
     options.loop_vectorization = ISA.dot == "loops"

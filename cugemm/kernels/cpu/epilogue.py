@@ -11,7 +11,6 @@ from cugemm.kernels.cpu.target import inlined, kernel
 from cugemm.kernels.cpu.vector import Vector, convert, fma, halves, join, load, store
 from cugemm.plan import Activation
 
-
 INTEGERS = Vector(int32, 16)
 _FLOATS = Vector(float32, 16)
 _TWO_PIXELS = Vector(int32, 32)

@@ -17,5 +17,5 @@ _OPTIONS = {
     "no_cpython_wrapper": True,
     "no_cfunc_wrapper": True,
 }
-kernel: Callable[[Callable[..., Any]], Any] = njit(**_OPTIONS)
+kernel: Callable[[Callable[..., Any]], Any] = njit(forceinline=False, **_OPTIONS)
 inlined: Callable[[Callable[..., Any]], Any] = njit(forceinline=True, **_OPTIONS)

@@ -4,7 +4,8 @@ A step is four bytes of one pixel's depth. Weights are [step, channel, 4 bytes].
 int32 [channel // 16, pixel, 16].
 """
 
-from collections.abc import Iterator
+from functools import cache
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
@@ -46,17 +47,25 @@ def multiplier(dot: str, channels: int, *, unroll: int = 1, fused: int = 1) -> A
     @intrinsic
     def turn(_: Any, totals: Any, source: Any, row_bytes: Any, weights: Any) -> Any:
         def emit(context: Any, builder: Any, totals: Any, at: Any, stride: Any, table: Any) -> Any:
-            def operands(row: int, column: int, steps: range) -> Iterator[tuple[Any, Any]]:
+            def activations(row: int, step: int) -> Any:
                 row_start = builder.add(at, builder.mul(stride, stride.type(row)))
-                for step in steps:
-                    word = builder.load(pointer(builder, row_start, INT32, 4 * step), align=1)
-                    place = pointer(builder, table, _REGISTER, 4 * (step * channels + column))
-                    yield broadcast(builder, word, ISA.lanes), builder.load(place, align=4)
+                word = builder.load(pointer(builder, row_start, INT32, 4 * step), align=1)
+                return broadcast(builder, word, ISA.lanes)
 
-            for first in range(0, unroll, fused):
-                for index, place in enumerate(places):
-                    pairs = operands(*place, range(first, first + fused))
-                    total = DOTS[dot](builder, builder.extract_value(totals, index), pairs)
+            def load_weights(column: int, step: int) -> Any:
+                offset = 4 * (step * channels + column)
+                return builder.load(pointer(builder, table, _REGISTER, offset), align=4)
+
+            # Several steps of weights do not fit in registers, so each row reads them afresh.
+            weights = cache(load_weights) if fused == 1 else load_weights
+            for first, row in product(range(0, unroll, fused), range(ROWS)):
+                indices = range(row * len(columns), (row + 1) * len(columns))
+                partials = [builder.extract_value(totals, index) for index in indices]
+                steps = (
+                    (activations(row, step), [weights(column, step) for column in columns])
+                    for step in range(first, first + fused)
+                )
+                for index, total in zip(indices, DOTS[dot](builder, partials, steps), strict=True):
                     totals = builder.insert_value(totals, total, index)
             return totals
 

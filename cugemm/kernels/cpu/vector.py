@@ -13,6 +13,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from cugemm.kernels.cpu.target import ISA
+
 INT32 = ir.IntType(32)
 
 
@@ -51,6 +53,15 @@ def shuffle(builder: Any, first: Any, second: Any, lanes: Sequence[int]) -> Any:
 def broadcast(builder: Any, value: Any, lanes: int) -> Any:
     single = builder.insert_element(ir.VectorType(value.type, 1)(None), value, INT32(0))
     return shuffle(builder, single, single, [0] * lanes)
+
+
+def barrier(builder: Any, registers: list[Any]) -> list[Any]:
+    """The same x86 registers, all computed before any instruction that follows."""
+    kinds = [register.type for register in registers]
+    result = ir.LiteralStructType(kinds) if len(kinds) > 1 else kinds[0]
+    constraints = ",".join(["=v"] * len(kinds) + [str(index) for index in range(len(kinds))])
+    same = builder.asm(ir.FunctionType(result, kinds), "", constraints, registers, True)
+    return [builder.extract_value(same, i) for i in range(len(kinds))] if len(kinds) > 1 else [same]
 
 
 def _as_vector(context: Any, builder: Any, value: Any, given: Any, kind: Vector) -> Any:
@@ -216,6 +227,29 @@ def halves(_: Any, value: Any) -> Any:
         return context.make_tuple(builder, result, parts)
 
     return primitive(result, (value,), emit)
+
+
+@intrinsic
+def in_step(_: Any, value: Any) -> Any:
+    """The same 32-bit lanes, with all their registers computed before anything later.
+
+    LLVM would finish one register's chain of operations before starting the next. An x86 core
+    cannot look far enough ahead to overlap such chains, but runs interleaved ones at full rate.
+    """
+
+    def emit(_: Any, builder: Any, lanes: Any) -> Any:
+        if ISA.architecture != "x86_64":
+            return lanes
+        starts = range(0, value.lanes, ISA.lanes)
+        parts = barrier(
+            builder, [shuffle(builder, lanes, lanes, range(i, i + ISA.lanes)) for i in starts]
+        )
+        while len(parts) > 1:
+            both = range(2 * parts[0].type.count)
+            parts = [shuffle(builder, *parts[i : i + 2], both) for i in range(0, len(parts), 2)]
+        return parts[0]
+
+    return primitive(value, (value,), emit)
 
 
 @intrinsic
