@@ -11,7 +11,7 @@ from cugemm.errors import InputError
 from cugemm.graph.model import Model, load_model
 from cugemm.plan import FLOAT32
 from cugemm.runtime.backends import Engine, Shapes, is_cuda, open_engine
-from cugemm.runtime.program import Detect, Profile, Program, picture_tensor
+from cugemm.runtime.program import Detect, Profile, Program, keep_confident, picture_tensor
 from cugemm.tasks.detect import DEFAULT_CONF, DEFAULT_IOU, BoxFinder, Detections
 from cugemm.tasks.pictures import PictureSource, load_picture
 
@@ -22,6 +22,7 @@ _DLPACK_CUDA_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
 # Enough pictures for a GPU to overlap copies with work, and few enough to keep memory flat.
 _CHUNK_PICTURES = 16
 _CHUNK_BYTES = 48 * 2**20
+_REAL = (float, Real)  # The abstract class is slow to check, so it comes second.
 
 
 def load(
@@ -133,8 +134,8 @@ class Session:
         stays. `limit` keeps only that many of the best.
         """
         # Bytes and tensors are iterable, but are one wrong picture and not many.
-        is_one = isinstance(image, str | bytes) or hasattr(image, "shape")
-        if isinstance(image, Iterable) and not is_one:
+        is_one = hasattr(image, "shape") or isinstance(image, str | bytes)
+        if not is_one and isinstance(image, Iterable):
             return list(self.predict_each(image, conf, iou, limit))
         finder = self._finder(conf, iou, limit)
         picture = load_picture(image)
@@ -178,7 +179,7 @@ class Session:
         if [shape[:-1] for shape in shapes] != [(1, 4 + len(self.names))]:
             raise InputError(f"Give the list that run returns for one picture, not {shapes}.")
         picture = load_picture(image)
-        return finder.find(outputs[0][0].T, picture.shape[:2], picture)
+        return finder.find(keep_confident(outputs[0][0], conf), picture.shape[:2], picture)
 
     def trace(self, inputs: Inputs) -> dict[str, np.ndarray]:
         """Each layer's stored values [height, width, channels] for one sample, in order."""
@@ -286,7 +287,7 @@ class Session:
 
 def check_thresholds(conf: float, iou: float) -> None:
     for name, value in (("conf", conf), ("iou", iou)):
-        if not (isinstance(value, Real) and 0 <= float(value) <= 1):
+        if not (isinstance(value, _REAL) and 0 <= float(value) <= 1):
             raise InputError(f"{name} must be from 0 to 1, not {value!r}.")
 
 

@@ -1,9 +1,14 @@
-"""Box geometry. Boxes are [count, 4] arrays of x1, y1, x2, y2."""
+"""Box geometry. Boxes are [count, 4] arrays of x1, y1, x2, y2, unless they are called centred."""
+
+from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 
-# Candidates compared at once. Measured on Zen 3: larger blocks waste pairs, smaller ones calls.
-_BLOCK = 96
+Box = tuple[float, float, float, float]
+
+# Larger blocks compare more pairs in Python, and smaller ones call NumPy more often.
+_BLOCK = 64
 
 
 def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -18,28 +23,45 @@ def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def suppress(
-    boxes: np.ndarray, scores: np.ndarray, class_ids: np.ndarray, iou: float, limit: int | None
-) -> np.ndarray:
-    """Greedy non-maximum suppression within each class: the kept indices, best first."""
+    centred: np.ndarray, scores: np.ndarray, class_ids: np.ndarray, iou: float
+) -> Iterator[tuple[int, float, Box]]:
+    """Greedy non-maximum suppression within each class: (class id, score, box), best first.
 
-    def clashes(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        same_class = class_ids[first, None] == class_ids[second]
-        return (overlaps(boxes[first], boxes[second]) > iou) & same_class
-
-    order = np.argsort(-scores, kind="stable")
-    kept = order[:0]
+    Each row of `centred` starts with a box's centre, width and height. The loop is plain Python,
+    which beats NumPy on tens of boxes, above all once a network has emptied the caches. NumPy only
+    thins the blocks after the first, which few pictures have.
+    """
+    order = (-scores).argsort(kind="stable")
+    kept: defaultdict[int, list[Box]] = defaultdict(list)
+    all_kept: list[tuple[float, ...]] = []
     for start in range(0, len(order), _BLOCK):
         block = order[start : start + _BLOCK]
-        if len(kept):
-            block = block[~clashes(kept, block).any(axis=0)]
-        # As bit masks, the sequential part costs one integer operation per box.
-        masks = np.packbits(clashes(block, block), axis=1, bitorder="little")
-        winners, beaten = [], 0
-        for index in range(len(block)):
-            if not beaten >> index & 1:
-                winners.append(index)
-                beaten |= int.from_bytes(masks[index].tobytes(), "little")
-        kept = np.concatenate([kept, block[winners]])
-        if limit is not None and len(kept) >= limit:
-            break
-    return kept[:limit]
+        if start:
+            block = block[~_beaten(centred[block, :4], class_ids[block], np.array(all_kept), iou)]
+            kept.clear()
+        columns = (class_ids[block].tolist(), scores[block].tolist(), centred[block, :4].tolist())
+        for class_id, score, (x, y, width, height) in zip(*columns, strict=True):
+            box = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+            if not _overlaps_any(box, kept[class_id], iou):
+                kept[class_id].append(box)
+                all_kept.append((*box, class_id))
+                yield class_id, score, box
+
+
+def _overlaps_any(box: Box, others: list[Box], iou: float) -> bool:
+    """Whether `overlaps` would exceed `iou` for one of the others, to the last bit."""
+    left, top, right, bottom = box
+    for x1, y1, x2, y2 in others:
+        if x1 < right and left < x2 and y1 < bottom and top < y2:
+            shared = (min(right, x2) - max(left, x1)) * (min(bottom, y2) - max(top, y1))
+            areas = (right - left) * (bottom - top) + (x2 - x1) * (y2 - y1)
+            if shared > 0 and shared / (areas - shared) > iou:
+                return True
+    return False
+
+
+def _beaten(centred: np.ndarray, class_ids: np.ndarray, kept: np.ndarray, iou: float) -> np.ndarray:
+    """Which boxes overlap one of their class in `kept`, whose rows are a box and its class."""
+    centres, halves = centred[:, :2], centred[:, 2:].astype(np.float64) / 2
+    boxes = np.concatenate([centres - halves, centres + halves], axis=1)
+    return ((overlaps(boxes, kept[:, :4]) > iou) & (class_ids[:, None] == kept[:, 4])).any(axis=1)

@@ -4,6 +4,7 @@ import io
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from cugemm.kernels.letterbox import fit
-from cugemm.tasks.boxes import suppress
+from cugemm.tasks.boxes import Box, suppress
 from cugemm.tasks.pictures import PictureSource, load_picture, save_picture
 
 DEFAULT_CONF = 0.25
@@ -23,7 +24,7 @@ class Detection(NamedTuple):
     class_id: int
     name: str
     score: float
-    box: tuple[float, float, float, float]
+    box: Box
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -68,8 +69,7 @@ class Detections:
         return data.getvalue()
 
 
-@dataclass(frozen=True)
-class BoxFinder:
+class BoxFinder(NamedTuple):
     """Suppression, and undoing the letterbox, for one model and one choice of thresholds."""
 
     class_names: tuple[str, ...]
@@ -80,31 +80,33 @@ class BoxFinder:
     every_class: bool = False  # An anchor offers a box for each likely class, not just its best.
 
     def find(self, anchors: np.ndarray, size: tuple[int, int], source: PictureSource) -> Detections:
-        """`anchors` is [count, 4 + classes]: centre, size and scores. `size` is (height, width)."""
+        """`anchors` is [count, 4 + classes], as `Program.detect` keeps them for this `conf`.
+
+        `size` is the picture's (height, width).
+        """
         if self.every_class:
             rows, class_ids = np.nonzero(anchors[:, 4:] > np.float32(self.conf))
+            anchors, scores = anchors[rows, :4], anchors[rows, 4 + class_ids]
         else:
-            best = anchors[:, 4:].argmax(axis=1)
-            rows = np.flatnonzero(anchors[np.arange(len(best)), 4 + best] > np.float32(self.conf))
-            class_ids = best[rows]
-        scores = anchors[rows, 4 + class_ids]
-        centres, halves = anchors[rows, :2], anchors[rows, 2:4] / 2
-        boxes = np.concatenate([centres - halves, centres + halves], axis=1)
-        kept = suppress(boxes, scores, class_ids, self.iou, self.limit)
+            class_ids, scores = anchors[:, 4:].argmax(axis=1), anchors[:, 4:].max(axis=1)
 
         height, width = size
         place = fit(size, self.input_size)
-        corners = boxes[kept].reshape(-1, 2, 2) - (place.left, place.top)
-        corners *= (width / place.width, height / place.height)
-        corners = corners.clip(0, (width, height)).astype(np.float32)
-        # A box that lies wholly in the padding has no area left.
-        visible = (corners[:, 1] > corners[:, 0]).all(axis=1)
-        kept = kept[visible]
+        across, down = width / place.width, height / place.height
+        boxes, kept_scores, kept_ids = [], [], []
+        survivors = islice(suppress(anchors, scores, class_ids, self.iou), self.limit)
+        for class_id, score, (x1, y1, x2, y2) in survivors:
+            x1, x2 = max((x1 - place.left) * across, 0), min((x2 - place.left) * across, width)
+            y1, y2 = max((y1 - place.top) * down, 0), min((y2 - place.top) * down, height)
+            if x1 < x2 and y1 < y2:  # A box that lies wholly in the padding has no area left.
+                boxes.append((x1, y1, x2, y2))
+                kept_scores.append(score)
+                kept_ids.append(class_id)
         return Detections(
-            boxes=corners[visible].reshape(-1, 4),
-            scores=scores[kept],
-            class_ids=class_ids[kept],
-            names=[self.class_names[class_id] for class_id in class_ids[kept].tolist()],
+            boxes=np.array(boxes, np.float32).reshape(-1, 4),
+            scores=np.array(kept_scores, np.float32),
+            class_ids=np.array(kept_ids, np.int64),
+            names=[self.class_names[class_id] for class_id in kept_ids],
             width=width,
             height=height,
             source=source,

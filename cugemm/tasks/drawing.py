@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from PIL import Image, ImageDraw, ImageFont
 
+from cugemm.tasks.boxes import Box
+
 Colour = tuple[int, int, int]
-Box = tuple[float, float, float, float]
 
 _NAMED_COLOURS = {"fire": (255, 0, 0), "smoke": (0, 0, 255)}
 _GOLDEN_RATIO = 0.618034  # Steps of this size keep neighbouring classes far apart in hue.

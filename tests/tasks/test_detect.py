@@ -19,16 +19,26 @@ def find(anchors, size=(640, 640), names=("fire", "smoke"), **options):
     return finder.find(anchors, size, np.zeros((*size, 3), np.uint8))
 
 
-@pytest.mark.parametrize("count", [1, 95, 96, 97, 700])
+@pytest.mark.parametrize("count", [1, 63, 64, 65, 700])
 @pytest.mark.parametrize("iou", [0.0, 0.45, 0.7])
 def test_suppression_matches_opencv(count, iou):
     rng = np.random.default_rng(count)
     corners, sizes = rng.uniform(0, 100, (count, 2)), rng.uniform(20, 60, (count, 2))
     scores, class_ids = rng.permutation(count) + 1.0, rng.integers(0, 3, count)
     expected = cv2.dnn.NMSBoxesBatched(np.hstack([corners, sizes]), scores, class_ids, 0, iou)
-    boxes = np.hstack([corners, corners + sizes])
-    np.testing.assert_array_equal(suppress(boxes, scores, class_ids, iou, None), expected)
-    np.testing.assert_array_equal(suppress(boxes, scores, class_ids, iou, 30), expected[:30])
+    kept = list(suppress(np.hstack([corners + sizes / 2, sizes]), scores, class_ids, iou))
+    assert [each[:2] for each in kept] == [(class_ids[at], scores[at]) for at in expected]
+    boxes = np.hstack([corners, corners + sizes])[expected]
+    np.testing.assert_allclose([box for *_, box in kept], boxes)
+
+
+@pytest.mark.parametrize("between", [0, 200])
+def test_an_overlap_of_exactly_the_threshold_stays_however_far_apart_the_scores(between):
+    apart = [[1000 + 20 * index, 0, 10, 10] for index in range(between)]
+    centred = np.array([[4, 5, 8, 10], *apart, [2, 5, 4, 10]], np.float32)
+    scores, class_ids = -np.arange(between + 2.0), np.zeros(between + 2, np.int64)
+    counts = [len(list(suppress(centred, scores, class_ids, iou))) for iou in (0.5, 0.4999999)]
+    assert counts == [between + 2, between + 1]
 
 
 @pytest.mark.parametrize("size", [(720, 1280), (1280, 720), (361, 640), (1083, 1921)])
@@ -51,9 +61,9 @@ def test_boxes_are_clipped_and_those_in_the_padding_dropped():
 
 
 def test_an_anchor_gives_its_best_class_unless_all_are_asked_for():
-    anchors = [[99, 99, 50, 50, 0.5, 0.6], [300, 300, 50, 50, 0.25, 0.1]]
-    assert find(anchors).names == ["smoke"]
-    assert find(anchors, every_class=True).names == ["smoke", "fire"]
+    anchors = [[99, 99, 50, 50, 0.5, 0.6], [300, 300, 50, 50, 0.25, 0.3]]
+    assert find(anchors).names == ["smoke", "smoke"]
+    assert find(anchors, every_class=True).names == ["smoke", "fire", "smoke"]
 
 
 def test_nothing_found():
