@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from cugemm.session import Session, load
     from cugemm.tasks.detect import Detection, Detections
 
+__version__ = "0.1.0.dev0"
 __all__ = [
     "CugemmError",
     "Detection",
@@ -43,8 +44,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "__version__":
-        return import_module("importlib.metadata").version("cugemm")
     if name not in _HOMES:
         raise AttributeError(f"module 'cugemm' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

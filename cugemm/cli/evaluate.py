@@ -22,7 +22,7 @@ from cugemm.tasks.evaluation import EVAL_CONF, EVAL_IOU, EVAL_LIMIT, Evaluation
 _CSV_HEADER = ("source", "class_id", "name", "score", "x1", "y1", "x2", "y2")
 
 
-@click.command("eval")
+@click.command("eval", short_help="Score a detector on labelled pictures.")
 @click.argument("model_path", type=PATH, metavar="MODEL")
 @click.option("--data", type=PATH, required=True, metavar="YAML", help="The dataset's YAML file.")
 @click.option(

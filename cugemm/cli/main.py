@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import click
 
+from cugemm import __version__
 from cugemm.cli.terminal import describe, notice
 from cugemm.errors import CugemmError
 
@@ -17,6 +18,7 @@ _COMMANDS = {
     "quantize": "quantize",
     "eval": "evaluate",
     "selftest": "selftest",
+    "doctor": "doctor",
 }
 _SETTINGS: dict[str, Any] = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 _INTERRUPTED = 130
@@ -35,7 +37,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, invoke_without_command=True, subcommand_metavar="COMMAND [ARGS]...")
-@click.version_option(package_name="cugemm")
+@click.version_option(__version__)
 @click.pass_context
 def cugemm(context: click.Context) -> None:
     """Quantize CNNs to INT8 and run them, with the same bytes on every CPU and GPU."""

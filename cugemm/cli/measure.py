@@ -70,6 +70,34 @@ def say_profile(profile: Profile) -> None:
         say(f"{label}: {fact}")
 
 
+def gpu_usage(call: Callable[[], object]) -> list[tuple[str, str]]:
+    """A profile's lines for what NVML reads while `call` handles one picture after another."""
+    from cugemm.runtime import nvml
+
+    try:
+        usage = nvml.usage_under(call)
+    except nvml.UnavailableError as error:
+        return [("clock, power and energy", f"unknown. {error}")]
+
+    def share(value: float | None, most: float | None, unit: str) -> str:
+        if value is None:
+            return "not reported"
+        return f"{value:.0f} of {most:.0f} {unit}" if most else f"{value:.0f} {unit}"
+
+    energy = "not reported"
+    if usage.energy_per_call_mj is not None:
+        energy = (
+            f"{usage.energy_per_call_mj:.1f} mJ for the whole board, from {usage.energy_source} "
+            f"over {usage.calls} runs in {usage.seconds:.1f} s"
+        )
+    return [
+        ("SM clock under load", share(usage.clock_mhz, usage.top_clock_mhz, "MHz")),
+        ("GPU memory in use", share(usage.memory_used_mib, usage.memory_total_mib, "MiB")),
+        ("power under load", share(usage.power_w, usage.power_limit_w, "W")),
+        ("energy per picture", energy),
+    ]
+
+
 def dump_layers(layers: dict[str, np.ndarray], folder: Path, inputs: Inputs) -> None:
     """One .npy file for each layer, numbered in the order in which they ran."""
     digits = max(3, len(str(len(layers))))

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from cugemm.tasks.pictures import find_pictures, load_picture
 _PROFILE_REPEATS = 10
 
 
-@click.command()
+@click.command(short_help="Find objects in pictures, or time a model.")
 @click.argument("sources", nargs=-1, type=PATH, metavar="[SOURCE]...")
 @click.option("-m", "--model", "model_path", type=PATH, required=True, help="The ONNX file.")
 @kernel_option
@@ -46,7 +46,7 @@ _PROFILE_REPEATS = 10
 @threads_option
 @click.option("--bench", type=click.IntRange(min=1), metavar="N", help="Time N more runs.")
 @click.option("--profile", is_flag=True, help="Time each layer.")
-@click.option("--cuda-profile", is_flag=True, help="Time each layer and copy on a CUDA kernel.")
+@click.option("--cuda-profile", is_flag=True, help="--profile on a GPU, with power and energy.")
 @click.option("--input-bin", type=PATH, help="A raw float32 tensor to use as the model's input.")
 @click.option("--dump-layers", type=PATH, metavar="DIR", help="Save each layer's values as .npy.")
 def run(
@@ -96,7 +96,7 @@ def run(
     with Session(model, kernel, threads, imgsz) as session:
         if pictures or output:
             session.picture_size()  # A model that takes no pictures is refused once, not for each.
-        job = _Job(session, conf, iou, as_json, inputs, bench, profile, dump_layers)
+        job = _Job(session, conf, iou, as_json, inputs, bench, profile, cuda_profile, dump_layers)
         if not pictures:
             tensor = _read_tensor(input_bin, session) if input_bin else _noise(session)
             picture = _as_picture(tensor, model.pixel_values) if session.task == "detect" else None
@@ -139,6 +139,7 @@ class _Job:
     inputs: Inputs
     bench_runs: int | None
     profile: bool
+    read_nvml: bool
     dump_folder: Path | None
     finished: int = 0
     measured: bool = False
@@ -193,15 +194,18 @@ class _Job:
             layers = session.trace(tensor)
             measure.dump_layers(layers, self.dump_folder, self.inputs)
             notice(f"Wrote {len(layers)} layers to {self.dump_folder}")
+        calls = {"network": lambda: session.run(tensor)}
+        if given is None:
+            calls["picture_to_boxes"] = lambda: self._infer(picture, None)
         if self.bench_runs:
-            calls = {"network": lambda: session.run(tensor)}
-            if given is None:
-                calls["picture_to_boxes"] = lambda: self._infer(picture, None)
             results["bench"] = {
                 name: measure.bench(call, self.bench_runs) for name, call in calls.items()
             }
         if self.profile:
             profile = session.profile(tensor, self.bench_runs or _PROFILE_REPEATS)
+            if self.read_nvml:
+                facts = measure.gpu_usage(calls.get("picture_to_boxes", calls["network"]))
+                profile = replace(profile, facts=(*profile.facts, *facts))
             results["profile"] = asdict(profile) if self.as_json else profile
         return results
 

@@ -15,7 +15,7 @@ _KERNELS = (*CUDA_INT8_KERNELS, *CPU_INT8_KERNELS)
 _MOST_FAULTS_SHOWN = 5
 
 
-@click.command()
+@click.command(short_help="Check the kernels against the reference, byte for byte.")
 @click.option(
     "--kernel",
     "named",

@@ -20,7 +20,7 @@ _BLAS_KERNELS = ("cpu-fp32", "scalar-fp32")
 FLOAT_KERNELS = ("cuda-fp32", *_BLAS_KERNELS)
 KERNELS = ("auto", *CUDA_INT8_KERNELS, "cpu-int8", *CPU_INT8_KERNELS, *FLOAT_KERNELS, "reference")
 
-_AUTO_INT8 = ("cuda-int8-mma", "cuda-int8-fused", "cpu-int8")
+AUTO_INT8 = ("cuda-int8-mma", "cuda-int8-fused", "cpu-int8")
 _AUTO_FLOAT = ("cuda-fp32", "cpu-fp32")
 _QUANTIZE = "`cugemm quantize MODEL --calib PICTURES -o OUT.onnx`"
 _MOST_PROGRAMS = 8  # Each holds an arena and packed weights.
@@ -98,7 +98,7 @@ def open_engine(model: Model, shapes: Shapes, kernel: str, threads: int | None) 
 
     if kernel != "auto":
         return compiled(kernel)
-    *on_gpu, on_cpu = _AUTO_INT8 if model.is_quantized else _AUTO_FLOAT
+    *on_gpu, on_cpu = AUTO_INT8 if model.is_quantized else _AUTO_FLOAT
     reason = ""
     for name in on_gpu:
         try:
@@ -122,7 +122,7 @@ def cuda_kernel_for(model: Model, kernel: str) -> str:
         if not is_cuda(kernel):
             raise InputError(f"{kernel} is not a CUDA kernel. Use --profile to time its layers.")
         return kernel
-    *better, last, _ = _AUTO_INT8 if model.is_quantized else _AUTO_FLOAT
+    *better, last, _ = AUTO_INT8 if model.is_quantized else _AUTO_FLOAT
     for name in better:
         with suppress(KernelUnavailableError):
             open_backend(name).close()

@@ -5,9 +5,10 @@ import pytest
 from PIL import Image
 
 from cugemm.cli.main import main
+from tests.cli.fake_nvml import nvml_library
 from tests.small_models import calibration, float_detector, int8_detector, raw_model
 
-__all__ = ["calibration", "float_detector", "int8_detector", "raw_model"]
+__all__ = ["calibration", "float_detector", "int8_detector", "nvml_library", "raw_model"]
 
 
 class Ended(NamedTuple):

@@ -11,7 +11,8 @@ from cugemm.runtime.selftest import cases
 def test_help_lists_every_command(command):
     status, out, _ = command("--help")
     assert status == 0
-    assert all(f"\n  {name} " in out for name in ("run", "quantize", "eval", "selftest"))
+    names = ("run", "quantize", "eval", "selftest", "doctor")
+    assert all(f"\n  {name} " in out for name in names)
     assert command("quantise").is_one_error("No such command")
 
 
