@@ -131,6 +131,7 @@ def current_gpu() -> Gpu:
         multiprocessors=properties["multiProcessorCount"],
         clock_mhz=clock_khz // 1000,
         shared_bytes=properties["sharedMemPerMultiprocessor"],
+        block_shared_bytes=properties["sharedMemPerBlockOptin"],
         resident_threads=properties["maxThreadsPerMultiProcessor"],
     )
 

@@ -1,0 +1,62 @@
+// Finding pixels in NHWC maps. A launch's batch is small enough for 32-bit offsets.
+
+template <int kCount>
+__device__ __forceinline__ Words<kCount> loaded(const Byte* from, bool active = true,
+                                                unsigned otherwise = 0) {
+  Words<kCount> words = filled<kCount>(otherwise);
+  load_global(words, from, active);
+  return words;
+}
+
+struct Pixel {
+  int sample, y, x;
+
+  __device__ __forceinline__ bool is_within(Pair size) const {
+    return unsigned(y) < unsigned(size.y) && unsigned(x) < unsigned(size.x);
+  }
+  __device__ __forceinline__ unsigned index_in(Pair size) const {
+    return (unsigned(sample) * size.y + y) * size.x + x;
+  }
+};
+
+__device__ __forceinline__ Pixel pixel_at(unsigned index, Pair size) {
+  const unsigned row = index / size.x;
+  return {int(row / size.y), int(row % size.y), int(index % size.x)};
+}
+
+__device__ __forceinline__ Byte* address(const Map& map, unsigned pixel, unsigned offset_bytes) {
+  return map.data + (pixel * map.pixel_bytes + offset_bytes);
+}
+
+// The source pixel that target pixel `at` sees at one position of the kernel.
+__device__ __forceinline__ Pixel under_tap(const Step& step, Pixel at, Pair tap) {
+  return {at.sample, at.y * step.stride.y - step.padding.y + tap.y * step.dilation.y,
+          at.x * step.stride.x - step.padding.x + tap.x * step.dilation.x};
+}
+
+// A first layer has 4 bytes a pixel, so its unit holds four taps of the kernel row that starts
+// at `first`. That fills the products' depth, which 16 padded channels a tap would not.
+__device__ __forceinline__ Unit load_thin_unit(const Step& step, Pixel first, int unit,
+                                               bool active) {
+  Unit taps;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int tap = 4 * unit + i;
+    const Pixel at = {first.sample, first.y, first.x + tap * step.dilation.x};
+    const bool inside = active && tap < step.kernel.x && at.is_within(step.source_size);
+    const Byte* from = step.source.data + 4 * at.index_in(step.source_size);
+    taps.word[i] = loaded<1>(from, inside, step.pad_word).word[0];
+  }
+  return taps;
+}
+
+// For kernels with one thread per piece of a pixel: which pixel, and which of its `pieces`.
+struct Piece {
+  unsigned pixel, piece;
+  bool exists;
+};
+
+__device__ __forceinline__ Piece my_piece(const Step& step, unsigned pieces) {
+  const unsigned index = blockIdx.x * kThreads + threadIdx.x;
+  return {index / pieces, index % pieces, index / pieces < unsigned(step.pixels)};
+}

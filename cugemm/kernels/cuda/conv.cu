@@ -1,0 +1,138 @@
+// A convolution as an implicit GEMM. A block makes a tile of pixels by kTileChannels channels.
+// If kNextChannels is not 0, it goes on to a 1x1 convolution of that tile, described by `next`.
+//
+// Shared memory holds the constants (the epilogue's table, then the next layer's table and
+// weights) and kBuffers slices. The tile handed to the next layer takes the slices' place.
+#include "epilogue.cuh"
+#include "staging.cuh"
+#include "multiply.cuh"
+
+constexpr int kNextTable = kTileChannels * kTableBytesPerChannel;
+constexpr int kNextWeights = kNextTable + kNextChannels * kTableBytesPerChannel;
+constexpr int kFirstBuffer = kNextWeights + kNextChannels * kTileChannels;
+
+struct PatchGemm {
+  static constexpr int kUnits = kSliceUnits, kChannels = kTileChannels;
+
+  static __device__ __forceinline__ int pixel_offset(unsigned m) {
+    return (m / kTileColumns * kStrideY * kRowPitch + m % kTileColumns) * kUnitBytes;
+  }
+  static __device__ __forceinline__ int unit_offset(unsigned unit) {
+    const unsigned tap = unit / kPlanes;
+    const unsigned row = tap / kWindowColumns * kDilationY;
+    const unsigned column = tap % kWindowColumns * kDilationX;
+    const unsigned slot = row * kRowPitch + column % kStrideX * kPhasePitch + column / kStrideX;
+    return (unit % kPlanes * kPlanePitch + slot) * kUnitBytes;
+  }
+};
+
+struct NextGemm {
+  static constexpr int kUnits = kTileChannels / kUnitBytes;
+  static constexpr int kChannels = kNextChannels ? kNextChannels : kTileChannels;
+
+  static __device__ __forceinline__ int pixel_offset(unsigned m) { return m * kUnitBytes; }
+  static __device__ __forceinline__ int unit_offset(unsigned unit) {
+    return unit * kHandoverPitch * kUnitBytes;
+  }
+};
+
+// packing.py orders the weight rows so that a lane's sums from kFirst on are neighbouring
+// channels, and four lanes fill a 32-byte sector or more. So stores need no transposition.
+template <class Rule, bool kHandsOver, int kFirst = 0, class Gemm>
+__device__ __forceinline__ void write_tile(const Step& step, const Sums<Gemm>& sums, Pixel corner,
+                                           int table) {
+  constexpr int kLeft = Sums<Gemm>::kChannels - kFirst;
+  constexpr int kQuads = Rule::kWritesBytes && kLeft >= 8 ? 2 : 1;
+  const int in_tile = sums.first_warp_channel() + 4 * kFirst + lane() % 4 * 4 * kQuads;
+  const int channel = blockIdx.y * Gemm::kChannels + in_tile;
+  Quad quads[kQuads];
+#pragma unroll
+  for (int q = 0; q < kQuads; ++q) {
+    quads[q] = load_quad(in_tile + 4 * q, [=](int at) { return load_shared<4>(table + at); });
+  }
+#pragma unroll
+  for (int i = 0; i < Sums<Gemm>::kPixels; ++i) {
+    const unsigned m = first_warp_pixel() + 8 * i + lane() / 4;
+    const Pixel at = {corner.sample, corner.y + int(kTileRows == 1 ? 0 : m / kTileColumns),
+                      corner.x + int(kTileRows == 1 ? m : m % kTileColumns)};
+    const bool active = at.is_within(step.size) && channel < step.channels;
+    const unsigned pixel = at.index_in(step.size);
+    const auto stored = Rule::finish(step, &sums.at[i][kFirst], quads, pixel, channel, active);
+    // A tile that only the next layer reads has no target.
+    store_global(address(step.target, pixel, channel * Rule::kValueBytes), stored,
+                 active && (!kHandsOver || step.target.data));
+    if (kHandsOver) {
+      const int unit = NextGemm::unit_offset(unsigned(in_tile) / kUnitBytes);
+      const int to = kFirstBuffer + NextGemm::pixel_offset(m) + unit;
+      store_shared(to + unsigned(in_tile) % kUnitBytes, stored, true);
+    }
+  }
+  if constexpr (kLeft > 4 * kQuads) {
+    write_tile<Rule, kHandsOver, kFirst + 4 * kQuads>(step, sums, corner, table);
+  }
+}
+
+__device__ __forceinline__ int buffer_after(int buffer, int count) {
+  buffer += count * kBufferBytes;
+  return buffer < kFirstBuffer + kBuffers * kBufferBytes ? buffer
+                                                         : buffer - kBuffers * kBufferBytes;
+}
+
+KERNEL {
+  // A flat layer's pixels, over the whole batch, form one long row.
+  Pixel corner = {0, 0, int(blockIdx.x * kTileColumns)};
+  if (!kFlat) {
+    const unsigned across = (unsigned(step.size.x) + kTileColumns - 1) / kTileColumns;
+    corner = {int(blockIdx.z), int(blockIdx.x / across * kTileRows),
+              int(blockIdx.x % across * kTileColumns)};
+  }
+  const int slices = kOneSlice ? 1 : step.slices;
+  const Byte* next_weights = step.weights + size_t(blockIdx.y * slices) * kWeightUnits * kUnitBytes;
+
+  Patch patch;
+  Transfer<kWeightUnits> weights;
+  const auto start_slice = [&](int buffer) {
+    weights.start(buffer + kPatchBytes, next_weights);
+    next_weights += kWeightUnits * kUnitBytes;
+    patch.start(step, buffer);
+  };
+  Transfer<kFirstBuffer / kUnitBytes> constants;
+  constants.start(0, step.table + blockIdx.y * kNextTable);
+  patch.corner = corner;
+  patch.aim(step);
+
+  // Slices in flight while one is multiplied. Registers hold one; cp.async fills spare buffers.
+  constexpr int kAhead = kAsync && kBuffers > 1 ? kBuffers - 1 : 1;
+#pragma unroll
+  for (int slice = 0; slice < kAhead; ++slice) {
+    if (slice == 0 || slice < slices) start_slice(buffer_after(kFirstBuffer, slice));
+    if constexpr (kAsync) commit_copies();
+  }
+  constants.land(0);
+
+  Sums<PatchGemm> sums;
+  int buffer = kFirstBuffer, slice = 0;
+#pragma unroll 1
+  do {
+    if constexpr (kAsync) wait_for_copies<kAhead - 1>();
+    if (kBuffers == 1 && slice > 0) __syncthreads();
+    weights.land(buffer + kPatchBytes);
+    patch.land(buffer);
+    __syncthreads();
+    if (slice + kAhead < slices) start_slice(buffer_after(buffer, kAhead));
+    // Empty groups too, so that the count of groups in flight stays the same.
+    if constexpr (kAsync) commit_copies();
+    sums.add_products(buffer, buffer + kPatchBytes);
+    if (kBuffers > 1) buffer = buffer_after(buffer, 1);
+  } while (++slice < slices);
+
+  if (kNextChannels) __syncthreads();
+  write_tile<Epilogue<kActivation, kAddsResidual, kTarget>, (kNextChannels > 0)>(step, sums, corner, 0);
+  if constexpr (kNextChannels > 0) {
+    __syncthreads();
+    Sums<NextGemm> next_sums;
+    next_sums.add_products(kFirstBuffer, kNextWeights);
+    write_tile<Epilogue<kNextActivation, false, kNextTarget>, false>(next, next_sums, corner,
+                                                                     kNextTable);
+  }
+}

@@ -1,0 +1,204 @@
+"""The launches of a convolution: fused into one, or as im2col, GEMM and epilogue."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cugemm.kernels.cuda import map_launches, packing
+from cugemm.kernels.cuda.gpu import Engine
+from cugemm.kernels.cuda.launch import Fields, Launch, depth_bytes, extent, grid_for, pad_word
+from cugemm.kernels.cuda.source import Format, Kernel
+from cugemm.kernels.cuda.tiles import UNIT_BYTES, Layout, Shape, divide_up
+from cugemm.plan import FLOAT32, UINT8, Activation, Buffer, Conv, Upsample, View
+
+
+def _is_thin(step: Conv) -> bool:
+    """Four floats fill a unit, so only bytes need the first layer's own gathering."""
+    return depth_bytes(step.source) < UNIT_BYTES
+
+
+def is_pointwise(step: Conv) -> bool:
+    return (
+        (step.kernel, step.stride, step.padding) == ((1, 1), (1, 1), (0, 0))
+        and step.source.shape[:2] == step.target.shape[:2]
+        and not _is_thin(step)
+    )
+
+
+def _tap_units(step: Conv) -> int:
+    return divide_up(depth_bytes(step.source) * (step.kernel[1] if _is_thin(step) else 1), 16)
+
+
+def _window_fields(step: Conv, batch: int) -> Fields:
+    return {
+        **extent(step.target, batch),
+        "source": step.source,
+        "source_size": step.source.shape[:2],
+        "kernel": step.kernel,
+        "stride": step.stride,
+        "dilation": step.dilation,
+        "padding": step.padding,
+        "pad_word": pad_word(step.source, step.pad_value),
+        "depth_bytes": _tap_units(step) * UNIT_BYTES,
+    }
+
+
+def _kernel(layout: Layout, **epilogues: int) -> Kernel:
+    shape, tile, block = layout.shape, layout.tile, layout.tile.block
+    types = "f32" if shape.engine == Engine.FMA else "u8s8"
+    return Kernel.of(
+        "conv",
+        layout.threads,
+        name=f"conv_{types}_{block.pixels}x{block.channels}_{shape.engine.name.lower()}",
+        engine=shape.engine,
+        source=Format.FLOATS if shape.engine == Engine.FMA else Format.BYTES,
+        flat=shape.is_flat,
+        thin=shape.is_thin,
+        tile_rows=layout.rows,
+        tile_columns=tile.columns,
+        tile_channels=block.channels,
+        warps_m=block.warps_m,
+        warps_n=block.warps_n,
+        planes=tile.planes,
+        buffers=tile.buffers,
+        walks_taps=tile.walks_taps,
+        one_slice=layout.slices == 1,
+        window_rows=layout.window[0],
+        window_columns=layout.window[1],
+        stride_y=layout.stride[0],
+        stride_x=layout.stride[1],
+        dilation_y=layout.dilation[0],
+        dilation_x=layout.dilation[1],
+        patch_rows=layout.patch_rows,
+        patch_columns=layout.patch_columns,
+        row_pitch=layout.row_pitch,
+        phase_pitch=layout.phase_pitch,
+        plane_pitch=layout.plane_pitch,
+        handover_pitch=layout.handover_pitch,
+        next_channels=layout.next_channels,
+        **{"async": layout.is_async},
+        **epilogues,
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class FusedConv:
+    """A convolution, with the neighbouring steps that share its launch."""
+
+    step: Conv
+    upsample: Upsample | None = None  # makes some of the source's channels on the way in
+    following: Conv | None = None  # a 1x1 convolution of the whole target
+    keeps_target: bool = True  # false if `following` is its only reader
+    writes_sums: bool = False  # int32, with no epilogue
+
+    @property
+    def name(self) -> str:
+        steps = (self.upsample, self.step, self.following)
+        return " > ".join(step.name for step in steps if step)
+
+    def _upsampled_bytes(self) -> tuple[int, int]:
+        if self.upsample is None:
+            return (0, 0)
+        source, part = self.step.source, self.upsample.target
+        start = (part.channel_offset - source.channel_offset) * source.dtype.itemsize
+        return (start, depth_bytes(part))
+
+    def shape(self, engine: Engine, batch: int) -> Shape:
+        step, (start, length) = self.step, self._upsampled_bytes()
+        return Shape(
+            engine=engine if step.source.dtype == UINT8 else Engine.FMA,
+            batch=batch,
+            size=step.target.shape[:2],
+            channels=step.target.channels,
+            depth_units=_tap_units(step),
+            taps=(step.kernel[0], 1 if _is_thin(step) else step.kernel[1]),
+            stride=step.stride,
+            dilation=step.dilation,
+            is_flat=is_pointwise(step) and self.upsample is None,
+            is_thin=_is_thin(step),
+            upsampled_units=(start // UNIT_BYTES, length // UNIT_BYTES),
+            next_channels=self.following.target.channels if self.following else 0,
+        )
+
+    def launch(self, layout: Layout) -> Launch:
+        step, following, rule = self.step, self.following, self.step.epilogue
+        target_format = Format.SUMS if self.writes_sums else Format.of(step.target)
+        tables = [packing.epilogue_table(rule, layout.tile.block.channels)]
+        weights = packing.weights(packing.tap_rows(step), layout, target_format == Format.BYTES)
+        fields = {
+            **_window_fields(step, layout.shape.batch),
+            **map_launches.residual_fields(rule),
+            "channels": step.target.channels,
+            "slices": layout.slices,
+            "weights": weights,
+        }
+        if layout.shape.is_flat:
+            fields["size"] = fields["source_size"] = (1, fields["pixels"])
+        reads, writes = list(step.reads), list[View]()
+        if self.keeps_target:
+            fields["target"] = step.target
+            writes.append(step.target)
+        if self.upsample:
+            fields["extra"] = self.upsample.source
+            fields["extra_start"], fields["extra_bytes"] = self._upsampled_bytes()
+            reads.append(self.upsample.source)
+        next_fields = {}
+        if following:
+            target = following.target
+            tables.append(packing.epilogue_table(following.epilogue, layout.next_channels))
+            tables.append(packing.next_weights(following, layout, target.dtype == UINT8))
+            next_fields = {"target": target, "size": fields["size"], "channels": target.channels}
+            writes.append(target)
+        fields["table"] = np.concatenate([table.ravel().view(np.uint8) for table in tables])
+
+        upsample_y, upsample_x = self.upsample.factor if self.upsample else (0, 0)
+        kernel = _kernel(
+            layout,
+            target=target_format,
+            activation=rule.activation,
+            adds_residual=rule.residual is not None,
+            upsample_y=upsample_y,
+            upsample_x=upsample_x,
+            next_target=Format.of(following.target) if following else Format.BYTES,
+            next_activation=following.epilogue.activation if following else Activation.NONE,
+        )
+        return Launch(
+            self.name,
+            kernel,
+            layout.grid,
+            fields,
+            tuple(reads),
+            tuple(writes),
+            next_fields,
+            layout.shared_bytes,
+            macs=step.macs + (following.macs if following else 0),
+            layout=layout,
+        )
+
+
+def explicit_gemm(step: Conv) -> FusedConv:
+    """The step's sums as a plain product, from a matrix that `im2col` writes."""
+    rows = packing.tap_rows(step).view(np.int8).reshape(step.target.channels, 1, 1, -1)
+    size = step.target.shape[:2]
+    gemm = replace(
+        step,
+        source=Buffer(*size, rows.shape[3]).view(),
+        target=Buffer(*size, step.target.channels, FLOAT32).view(),
+        weights=rows,
+        stride=(1, 1),
+        padding=(0, 0),
+        epilogue=replace(step.epilogue, activation=Activation.NONE, residual=None),
+    )
+    return FusedConv(gemm, writes_sums=True)
+
+
+def three_launches(step: Conv, gemm: FusedConv, layout: Layout) -> list[Launch]:
+    matrix, sums, batch = gemm.step.source, gemm.step.target, layout.shape.batch
+    kernel = Kernel.of("im2col", thin=_is_thin(step))
+    fields = {**_window_fields(step, batch), "target": matrix}
+    grid = grid_for(kernel, fields["pixels"] * matrix.channels // UNIT_BYTES)
+    return [
+        Launch(step.name, kernel, grid, fields, (step.source,), (matrix,), part="im2col"),
+        replace(gemm.launch(layout), part="GEMM", macs=step.macs),
+        replace(map_launches.epilogue(step, sums, Format.SUMS, batch), part="epilogue"),
+    ]

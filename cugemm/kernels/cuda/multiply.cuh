@@ -1,0 +1,110 @@
+// The inner products of one slice, on tensor cores, dp4a or float units.
+//
+// All three leave the sums where mma does, so they share one epilogue: in sums[i][j], lane 4g + t
+// has pixel 8i + g and weight row 8 * (j / 2) + 2t + j % 2 of its warp's part of the tile.
+//
+// A `Gemm` says where the operands lie: kUnits of depth, kChannels weight rows stored as
+// [unit][row], and the pixels at pixel_offset(m) + unit_offset(unit).
+
+constexpr int kWarpPixels = kTileRows * kTileColumns / kWarpsM;
+
+__device__ __forceinline__ int lane() { return threadIdx.x % 32; }
+
+__device__ __forceinline__ int first_warp_pixel() {
+  return threadIdx.x / 32 % kWarpsM * kWarpPixels;
+}
+
+template <class Gemm>
+struct Sums {
+  static constexpr int kWarpChannels = Gemm::kChannels / kWarpsN;
+  static constexpr int kPixels = kWarpPixels / 8, kChannels = kWarpChannels / 4;  // of a lane
+  Sum at[kPixels][kChannels] = {};
+
+  static __device__ __forceinline__ int first_warp_channel() {
+    return kWarpsN == 1 ? 0 : threadIdx.x / 32 / kWarpsM * kWarpChannels;
+  }
+  static __device__ __forceinline__ int weight_offset(int unit, int row) {
+    return (unit * Gemm::kChannels + row) * kUnitBytes;
+  }
+
+  __device__ __forceinline__ void add_products(int pixels, int weights) {
+    weights += first_warp_channel() * kUnitBytes;
+    if constexpr (kEngine == kM8n8k16 || kEngine == kM16n8k32) {
+#pragma unroll
+      for (int unit = 0; unit + 1 < Gemm::kUnits; unit += 2) add_mma<2>(pixels, weights, unit);
+      if (Gemm::kUnits % 2) add_mma<1>(pixels, weights, Gemm::kUnits - 1);
+    } else {
+      // Unrolled further, the loop would outgrow the instruction cache.
+#pragma unroll 2
+      for (int unit = 0; unit < Gemm::kUnits; ++unit) add_by_lane(pixels, weights, unit);
+    }
+  }
+
+  // kDepth units at once, in blocks of 16 pixels by 16 channels.
+  template <int kDepth>
+  __device__ __forceinline__ void add_mma(int pixels, int weights, int unit) {
+    // Word 2d + h of `a` is half h of the pixels at unit d; of `b`, word kDepth * h + d is.
+    Words<2 * kDepth> a[kPixels / 2], b[kChannels / 4];
+    const int to_second = Gemm::unit_offset(unit + kDepth - 1) - Gemm::unit_offset(unit);
+#pragma unroll
+    for (int i = 0; i < kPixels / 2; ++i) {
+      const int row = Gemm::pixel_offset(first_warp_pixel() + 16 * i + lane() % 16);
+      a[i] = load_matrices<2 * kDepth>(pixels + row + lane() / 16 * to_second +
+                                       Gemm::unit_offset(unit));
+    }
+    const int row = kDepth == 2 ? weight_offset(lane() / 8 % 2, lane() / 16 * 8 + lane() % 8)
+                                : weight_offset(0, lane() % 16);
+#pragma unroll
+    for (int j = 0; j < kChannels / 4; ++j) {
+      b[j] = load_matrices<2 * kDepth>(weights + row + weight_offset(unit, 16 * j));
+    }
+    if constexpr (kEngine == kM16n8k32 && kDepth == 2) {
+#pragma unroll
+      for (int i = 0; i < kPixels; i += 2) {
+#pragma unroll
+        for (int j = 0; j < kChannels; j += 2) {
+          mma_m16n8k32(at[i][j], at[i][j + 1], at[i + 1][j], at[i + 1][j + 1], a[i / 2],
+                       b[j / 4].word[j % 4], b[j / 4].word[j % 4 + 1]);
+        }
+      }
+    } else {
+#pragma unroll
+      for (int d = 0; d < kDepth; ++d) {
+#pragma unroll
+        for (int i = 0; i < kPixels; ++i) {
+#pragma unroll
+          for (int j = 0; j < kChannels; j += 2) {
+            mma_m8n8k16(at[i][j], at[i][j + 1], a[i / 2].word[2 * d + i % 2],
+                        b[j / 4].word[j / 2 % 2 * kDepth + d]);
+          }
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void add_by_lane(int pixels, int weights, int unit) {
+    Unit a[kPixels];
+#pragma unroll
+    for (int i = 0; i < kPixels; ++i) {
+      const int row = Gemm::pixel_offset(first_warp_pixel() + 8 * i + lane() / 4);
+      a[i] = load_shared<4>(pixels + row + Gemm::unit_offset(unit));
+    }
+    weights += weight_offset(unit, lane() % 4 * 2);
+#pragma unroll
+    for (int j = 0; j < kChannels; ++j) {
+      const Unit b = load_shared<4>(weights + weight_offset(0, j / 2 * 8 + j % 2));
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+#pragma unroll
+        for (int i = 0; i < kPixels; ++i) {
+          if constexpr (kEngine == kDp4a) {
+            at[i][j] = dp4a(a[i].word[k], b.word[k], at[i][j]);
+          } else {
+            at[i][j] =
+                __fmaf_rn(__uint_as_float(a[i].word[k]), __uint_as_float(b.word[k]), at[i][j]);
+          }
+        }
+      }
+    }
+  }
+};

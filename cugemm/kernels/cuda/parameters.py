@@ -1,0 +1,58 @@
+"""The `Step` that every kernel takes by value: one dtype, and the C struct made from it."""
+
+import numpy as np
+
+_POINTER = np.dtype(np.uint64)
+_PAIR = np.dtype([("y", np.int32), ("x", np.int32)])
+_MAP = np.dtype([("data", _POINTER), ("pixel_bytes", np.uint32), ("channels", np.int32)])
+
+STEP = np.dtype(
+    [
+        ("source", _MAP),
+        ("target", _MAP),
+        ("residual", _MAP),
+        ("extra", _MAP),  # a second source: the map to upsample, or a decoder's scores
+        ("weights", _POINTER),
+        ("table", _POINTER),
+        ("port", _POINTER),
+        ("selection", _POINTER),
+        ("size", _PAIR),  # of the target
+        ("source_size", _PAIR),
+        ("kernel", _PAIR),
+        ("stride", _PAIR),
+        ("dilation", _PAIR),
+        ("padding", _PAIR),
+        ("pixels", np.int32),  # of the target, over the whole batch
+        ("channels", np.int32),
+        ("depth_bytes", np.int32),  # of the source, at one tap
+        ("slices", np.int32),
+        ("extra_start", np.uint32),  # which bytes of that depth come from `extra`
+        ("extra_bytes", np.uint32),
+        ("pad_word", np.uint32),
+        ("zero_point", np.int32),
+        ("scale", np.float32),
+        ("first_anchor", np.int32),
+        ("anchors", np.int32),
+    ],
+    align=True,
+)
+
+_C_NAMES = {
+    _POINTER: "Byte*",
+    np.dtype(np.int32): "int",
+    np.dtype(np.uint32): "unsigned",
+    np.dtype(np.float32): "float",
+    _PAIR: "Pair",
+    _MAP: "Map",
+    STEP: "Step",
+}
+
+
+def _struct(dtype: np.dtype) -> str:
+    name = _C_NAMES[dtype]
+    members = "".join(f"  {_C_NAMES[dtype[field]]} {field};\n" for field in dtype.names or ())
+    return f"struct {name} {{\n{members}}};\nstatic_assert(sizeof({name}) == {dtype.itemsize});\n"
+
+
+def declarations() -> str:
+    return "using Byte = unsigned char;\n" + "".join(map(_struct, (_PAIR, _MAP, STEP)))

@@ -1,0 +1,129 @@
+"""Launches given memory on the device, and captured as a graph."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from math import prod
+
+import numpy as np
+
+from cugemm.kernels.cuda.launch import Launch
+from cugemm.plan import FLOAT32, Port, View
+from cugemm.runtime.arena import ALIGNMENT_BYTES, lay_out
+from cugemm.runtime.cuda.driver import Driver, Event, Graph, Stream
+from cugemm.runtime.cuda.schedule import Schedule
+
+Call = Callable[[Stream], None]
+"""Queues something on a stream."""
+
+
+def port_bytes(port: Port) -> int:
+    """Of one sample."""
+    return prod(port.shape) * FLOAT32.itemsize
+
+
+class Network:
+    """Owns all that its graphs point to, so it must outlive them."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        stream: Stream,
+        launches: Sequence[Launch],
+        batch: int,
+        *,
+        keeps_layers: bool = False,
+    ) -> None:
+        self.launches, self.schedule = launches, Schedule(launches)
+        self._driver, self._stream, self._batch = driver, stream, batch
+        self.arena = lay_out(
+            [(*launch.reads, *launch.writes) for launch in launches],
+            batch=batch,
+            precedes=(lambda *_: False) if keeps_layers else self.schedule.precedes,
+        )
+        self._maps = driver.allocate(self.arena.size_bytes)
+        ports = {launch.fields["port"] for launch in launches if "port" in launch.fields}
+        self._ports = {port: driver.allocate(batch * port_bytes(port)) for port in ports}
+        self._upload_constants([array for launch in launches for array in launch.arrays])
+        self.calls = self.bind(launches)
+
+    def _upload_constants(self, arrays: Sequence[np.ndarray]) -> None:
+        self._offsets_bytes, size = {}, 0
+        for array in arrays:
+            self._offsets_bytes[id(array)] = size
+            size += array.nbytes + -array.nbytes % ALIGNMENT_BYTES
+        joined = np.zeros(max(size, 1), np.uint8)
+        for array in arrays:
+            joined[self._offsets_bytes[id(array)] :][: array.nbytes] = array.ravel().view(np.uint8)
+        self._constants = self._driver.allocate(len(joined))
+        self.write(self._constants.ptr, joined)
+
+    def locate(self, thing: View | Port | np.ndarray) -> int:
+        if isinstance(thing, View):
+            return self._maps.ptr + self.arena.offset_bytes(thing)
+        if isinstance(thing, Port):
+            return self._ports[thing].ptr
+        return self._constants.ptr + self._offsets_bytes[id(thing)]
+
+    def bind(self, launches: Sequence[Launch]) -> list[Call]:
+        """For the network's own launches, or others on the same maps."""
+
+        def call(launch: Launch, function: Callable[..., None]) -> Call:
+            block, arguments = (launch.kernel.threads,), launch.arguments(self.locate)
+            return lambda on: function(launch.grid, block, arguments, launch.shared_bytes, on)
+
+        return list(map(call, launches, self._driver.load([each.kernel for each in launches])))
+
+    def capture(self, calls: Sequence[Call]) -> Graph:
+        """One graph of `calls`, each in the place that the schedule gives its launch."""
+        main, schedule = self._stream, self.schedule
+        sides = [self._driver.stream() for _ in range(schedule.stream_count - 1)]
+        awaited = set().union(*schedule.waits)
+        ends: dict[int, Event] = {}
+        with captured(main) as graphs:
+            start = main.record()
+            for side in sides:
+                side.wait_event(start)
+            for index, call in enumerate(calls):
+                stream = (main, *sides)[schedule.streams[index]]
+                for other in schedule.waits[index]:
+                    stream.wait_event(ends[other])
+                call(stream)
+                if index in awaited:
+                    ends[index] = stream.record()
+            joins = [side.record() for side in sides]
+            for join in joins:
+                main.wait_event(join)
+        return graphs[0]
+
+    def write(self, address: int, values: np.ndarray) -> None:
+        self._driver.copy(address, values.ctypes.data, values.nbytes, self._stream)
+        self._stream.synchronize()
+
+    def read(self, view: View) -> np.ndarray:
+        """[batch, height, width, channels], as the work queued so far leaves it."""
+        whole = view.buffer.view()
+        values = np.empty((self._batch, *whole.shape), view.dtype)
+        self._driver.copy(values.ctypes.data, self.locate(whole), values.nbytes, self._stream)
+        self._stream.synchronize()
+        return values[..., view.channel_offset :][..., : view.channels]
+
+
+@contextmanager
+def captured(stream: Stream) -> Iterator[list[Graph]]:
+    """Records what is queued on the stream. Afterwards the list holds the graph."""
+    graphs: list[Graph] = []
+    stream.begin_capture()
+    try:
+        yield graphs
+    finally:
+        graphs.append(stream.end_capture())
+
+
+def times_ms(driver: Driver, stream: Stream, calls: Sequence[Call]) -> list[float]:
+    """Queues the calls with an event between each two, and waits for them all."""
+    events = [stream.record()]
+    for call in calls:
+        call(stream)
+        events.append(stream.record())
+    stream.synchronize()
+    return list(map(driver.elapsed_ms, events[:-1], events[1:]))
