@@ -1,4 +1,4 @@
-"""Writing a quantized model as a standard, self-contained QDQ ONNX file."""
+"""Writing a model as a standard, self-contained ONNX file: in QDQ form if it is quantized."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ import onnx
 from cugemm.graph import layers, metadata
 from cugemm.graph.builder import Builder
 from cugemm.graph.head_nodes import add_head
-from cugemm.graph.layers import Grid, Layer, Window
+from cugemm.graph.layers import Grid, Layer, Network, Window
 from cugemm.graph.model import Model
 from cugemm.plan import Activation
 
@@ -22,7 +22,8 @@ def _window_attributes(window: Window) -> dict[str, Any]:
 
 
 def _weights(builder: Builder, layer: layers.Conv) -> str:
-    assert layer.weight_scale is not None
+    if layer.weight_scale is None:
+        return builder.constant(f"{layer.name}/weight", layer.weights)
     shared = (layer.weight_scale == layer.weight_scale[0]).all()
     scale = layer.weight_scale[0] if shared else layer.weight_scale
     return builder.add(
@@ -82,18 +83,28 @@ def _round(builder: Builder, x: str, grid: Grid, name: str, output: str) -> str:
     )
 
 
+def _opset(network: Network) -> int:
+    """Before 22, ONNX's checker counts a last pooling window that no runtime computes."""
+    pools = (layer for layer in network.layers if isinstance(layer, layers.MaxPool))
+    return 22 if any(pool.window.ceil_mode for pool in pools) else 17
+
+
 def to_onnx(model: Model) -> onnx.ModelProto:
     """The file takes any batch at the model's size. Tensors keep their float model's names."""
     network = model.network
     shapes = model.shapes([port.shape for port in model.inputs])
-    builder = Builder(reserved=[*shapes, *model.output_names])
+    builder = Builder(_opset(network), reserved=[*shapes, *model.output_names])
     written: dict[str, str] = {}
     for layer in network.layers:
         x = _nodes(builder, layer, [written[name] for name in layer.inputs])
         name = layer.output
-        written[name] = builder.tensor_name(f"{name}/rounded") if x == name else name
+        written[name] = name
         if name in network.grids:
+            if x == name:
+                written[name] = builder.tensor_name(f"{name}/rounded")
             _round(builder, x, network.grids[name], name, written[name])
+        elif isinstance(layer, layers.Input):
+            written[name] = x
         else:
             builder.rename_last_output(name)
     outputs = {port: shapes[name] for port, name in network.outputs.items()}

@@ -6,7 +6,7 @@ are run on random logits, and accepted only if they give what our own decoder gi
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import permutations
 
 import numpy as np
@@ -101,6 +101,9 @@ def _try_out(
 
     values = {**tail.constants, **{key: fill(x.name, x.shape[0]) for key, x in tail.maps.items()}}
     for node in tail.nodes:
+        if node.op == "Cast" and node.attributes.get("to") in FLOAT_TYPES:
+            # As on feature maps: half-precision models are computed in float32 throughout.
+            node = replace(node, attributes={"to": FLOAT_TYPES[0]})
         arguments = [values[name] if name else None for name in node.inputs]
         values.update(operators.evaluate(node, tail.opset, arguments))
     return logits, values[tail.output]

@@ -65,7 +65,10 @@ class _Importer:
     def _read(self, node: Node) -> None:
         on_maps = not self.from_pixels.isdisjoint(node.outputs)
         opset = self.graph.opset
-        function = operators.translator(node) if on_maps else operators.evaluator(node, opset)
+        if on_maps:
+            function = operators.translator(node, self.from_pixels)
+        else:
+            function = operators.evaluator(node, opset)
         if any(name not in self.values for name in node.inputs):
             return  # it follows a refused node, so nothing more can be said about it
         arguments = [self.values[name] for name in node.inputs]

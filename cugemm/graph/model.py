@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from numbers import Integral
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,7 @@ class Model:
     inputs: tuple[Port, ...]  # with the shapes that the file was made for
     metadata: Metadata
     stride: int  # any other height and width must be a multiple of this
+    files: tuple[Path, ...]  # that it was read from: the ONNX file, then its external data
 
     @property
     def is_quantized(self) -> bool:
@@ -59,6 +61,21 @@ class Model:
     def pixel_values(self) -> np.ndarray:
         """float32 [3, 256]: the input value for each channel and pixel byte."""
         return (self.metadata.preprocessing or Preprocessing()).pixel_values()
+
+    def inputs_at(self, imgsz: int | Sequence[int] | None) -> tuple[Port, ...]:
+        """The inputs at a side, or a height and width. None stands for the file's own size."""
+        if imgsz is None:
+            return self.inputs
+        size = tuple(imgsz) if isinstance(imgsz, list | tuple) else (imgsz, imgsz)
+        sides = [int(side) for side in size if isinstance(side, Integral)]
+        if not len(sides) == len(size) == 2 or min(sides) < 1:
+            raise InputError(
+                f"imgsz must be a side such as 640, or (height, width), not {imgsz!r}."
+            )
+        if len(self.inputs) != 1:
+            raise InputError("imgsz is for models whose one input is a picture. Leave it out.")
+        (port,) = self.inputs
+        return (Port(port.name, (port.shape[0], *sides)),)
 
     def shapes(self, input_shapes: Sequence[Sequence[int]]) -> dict[str, Shape]:
         """The shape of every tensor, given one per-sample shape for each input."""
@@ -115,15 +132,9 @@ def _input_shapes(graph: Graph, defaults: Shape) -> dict[str, Shape]:
 
 def _size_free_parts(network: Network) -> list[object]:
     """Whatever a Shape node could have changed, if the file were not free of its size."""
-    parts: list[object] = [network.head]
-    for layer in network.layers:
-        if isinstance(layer, layers.Arithmetic):
-            parts.append(layer.bias.tobytes())
-        if isinstance(layer, layers.Rescale):
-            parts.append(layer.scale.tobytes())
-        elif isinstance(layer, layers.Upsample | layers.Slice):
-            parts.append(vars(layer))
-    return parts
+    values = [value for layer in network.layers for value in vars(layer).values()]
+    layer_parts = [value.tobytes() if isinstance(value, np.ndarray) else value for value in values]
+    return [network.head, network.grids, *layer_parts]
 
 
 def _check_other_size(graph: Graph, network: Network, size: Shape, stride: int) -> None:
@@ -213,7 +224,9 @@ def _load(path: Path) -> Model:
     unfused = import_network(graph, shapes)
     strides = layers.strides(unfused.layers).values()
     stride = math.lcm(*(side.numerator for pair in strides for side in pair))
-    if any(None in declared[2:] for declared in graph.inputs.values()):
+    reads_shapes = any(node.op == "Shape" for node in graph.nodes)
+    # With a fixed size, only a Shape node could make the batch matter.
+    if any(None in (axes if reads_shapes else axes[2:]) for axes in graph.inputs.values()):
         _check_other_size(graph, unfused, size, stride)
     network = fuse(unfused)
     _check_numbers(network)
@@ -229,7 +242,7 @@ def _load(path: Path) -> Model:
     # Upsampling and anchors line up with the input only where no stride leaves a remainder.
     aligned = network.head or any(isinstance(layer, layers.Upsample) for layer in network.layers)
     ports = tuple(Port(name, shape[1:]) for name, shape in shapes.items())
-    return Model(network, ports, described, stride if aligned else 1)
+    return Model(network, ports, described, stride if aligned else 1, graph.files)
 
 
 def load_model(path: str | os.PathLike[str]) -> Model:

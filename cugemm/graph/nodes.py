@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -29,6 +30,7 @@ class Graph:
     outputs: tuple[str, ...]
     opset: int
     metadata: dict[str, str]
+    files: tuple[Path, ...]  # the ONNX file, then its external data
 
 
 class UnsupportedError(Exception):

@@ -10,9 +10,9 @@ from cugemm.graph.layers import Window
 from cugemm.plan import Activation
 
 # A convolution works through bands of rows, so that its patches and sums stay in the cache.
-# Both sizes were measured on Zen 3.
-_BAND_ELEMENTS = 2**17
-_BAND_PIXELS = 800
+# On Zen 5, half or twice these sizes changes YOLOv8n's time by under 2%.
+_BAND_ELEMENTS = 2**18
+_BAND_PIXELS = 1600
 
 
 def sigmoid(x: np.ndarray) -> np.ndarray:
@@ -89,6 +89,18 @@ def upsample(layer: layers.Upsample, x: np.ndarray) -> np.ndarray:
     return x.repeat(layer.factor[1], axis=2).repeat(layer.factor[0], axis=1)
 
 
+def network_input(layer: layers.Input, x: np.ndarray) -> np.ndarray:
+    return x
+
+
+def concat(layer: layers.Concat, *parts: np.ndarray) -> np.ndarray:
+    return np.concatenate(parts)
+
+
+def slice_channels(layer: layers.Slice, x: np.ndarray) -> np.ndarray:
+    return x[layer.start : layer.stop]
+
+
 def cell_centres(height: int, width: int) -> np.ndarray:
     """[2, cells]: x, then y."""
     return np.indices((height, width), np.float32)[::-1].reshape(2, -1) + np.float32(0.5)
@@ -105,11 +117,11 @@ def decode(boxes: np.ndarray, scores: np.ndarray, stride: int) -> np.ndarray:
 
 
 FUNCTIONS: Mapping[type[layers.Layer], Callable[..., np.ndarray]] = {
-    layers.Input: lambda layer, x: x,
+    layers.Input: network_input,
     layers.Conv: conv,
     layers.Rescale: rescale,
     layers.MaxPool: max_pool,
     layers.Upsample: upsample,
-    layers.Concat: lambda layer, *parts: np.concatenate(parts),
-    layers.Slice: lambda layer, x: x[layer.start : layer.stop],
+    layers.Concat: concat,
+    layers.Slice: slice_channels,
 }

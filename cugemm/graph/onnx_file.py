@@ -1,6 +1,7 @@
 """Reading an ONNX file, and saying what is wrong with one that cannot be read."""
 
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,15 @@ _OTHER_KINDS = {
 }
 
 
+def _strings(proto: onnx.ModelProto) -> Iterator[str]:
+    for node in proto.graph.node:
+        yield from (node.name, node.op_type, *node.output)
+    for value in proto.graph.input:
+        yield value.name
+    for entry in proto.metadata_props:
+        yield from (entry.key, entry.value)
+
+
 def _parse(path: Path) -> onnx.ModelProto:
     try:
         if path.stat().st_size > MAX_MODEL_BYTES:
@@ -47,7 +57,8 @@ def _parse(path: Path) -> onnx.ModelProto:
         proto = onnx.load_model_from_string(data)
     except DecodeError as error:
         raise ModelError(damaged) from error
-    if not (proto.graph.output and proto.opset_import):
+    # Protobuf gives bytes for a string that is not UTF-8.
+    if not (proto.graph.output and proto.opset_import) or bytes in map(type, _strings(proto)):
         raise ModelError(damaged)
     return proto
 
@@ -58,6 +69,7 @@ class _Tensors:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._external_bytes = 0
+        self.files: set[Path] = set()
 
     def array(self, tensor: TensorProto) -> np.ndarray:
         if external_data_helper.uses_external_data(tensor):
@@ -85,6 +97,7 @@ class _Tensors:
         self._external_bytes += length
         if self._external_bytes > MAX_MODEL_BYTES:
             raise ModelError("its weights are over 2 GiB, the limit for a model.")
+        self.files.add(path)
         with path.open("rb") as file:
             file.seek(offset)
             tensor.raw_data = file.read(length)
@@ -144,8 +157,8 @@ def read_graph(path: Path) -> Graph:
     inputs = {v.name: _dimensions(v) for v in proto.graph.input if v.name not in constants}
     outputs = tuple(value.name for value in proto.graph.output)
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
-    graph = Graph(
-        in_order(producers_of(nodes), outputs), constants, inputs, outputs, opset, metadata
-    )
+    needed = in_order(producers_of(nodes), outputs)
+    files = (path.resolve(), *sorted(tensors.files))
+    graph = Graph(needed, constants, inputs, outputs, opset, metadata, files)
     _check_names(graph, nodes)
     return graph

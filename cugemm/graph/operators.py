@@ -1,14 +1,14 @@
 """The table of ONNX operators: what each means on constants, and on feature maps."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from cugemm.graph import evaluators, numpy_functions, qdq, translators
+from cugemm.graph import evaluators, numpy_functions, qdq, screening, translators
 from cugemm.graph.nodes import Node, UnsupportedError
 
 # What NumPy and our own functions raise on a node whose inputs or attributes make no sense.
@@ -92,12 +92,15 @@ def _understood_attributes(function: Callable[..., Any]) -> set[str] | None:
     return {parameter.name for parameter in parameters if parameter.kind == parameter.KEYWORD_ONLY}
 
 
-def _checked(node: Node, function: Callable[..., Any] | None) -> Callable[..., Any]:
+def _checked(
+    node: Node, function: Callable[..., Any] | None, problems: Iterable[str] = ()
+) -> Callable[..., Any]:
     if function is None:
         raise UnsupportedError("")
     understood = _understood_attributes(function)
-    if understood is not None and (unknown := node.attributes.keys() - understood):
-        raise UnsupportedError(f"with the attribute {min(unknown)!r}")
+    unknown = [] if understood is None else sorted(node.attributes.keys() - understood)
+    if found := [*problems, *(f"with the attribute {name!r}" for name in unknown)]:
+        raise UnsupportedError(" and ".join(found))
     return function
 
 
@@ -107,10 +110,9 @@ def evaluator(node: Node, opset: int) -> Callable[..., Any]:
     return _checked(node, operator(node).evaluate)
 
 
-def translator(node: Node) -> Callable[..., Any]:
-    if problem := translators.attribute_problem(node.op, node.attributes):
-        raise UnsupportedError(problem)
-    return _checked(node, operator(node).translate)
+def translator(node: Node, from_pixels: Container[str]) -> Callable[..., Any]:
+    is_map = [name in from_pixels for name in node.inputs]
+    return _checked(node, operator(node).translate, screening.problems(node, is_map))
 
 
 def call(function: Callable[..., Any], node: Node, arguments: Sequence[Any]) -> list[Any]:

@@ -1,10 +1,11 @@
 """ONNX operators on feature maps, as layers.
 
 Each function takes the node and then its inputs, which are feature maps or constants. Its
-keyword-only parameters are the attributes that it understands.
+keyword-only parameters are the attributes that it understands; `screening` has already refused
+the values that it does not.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -14,7 +15,6 @@ import numpy as np
 from cugemm.graph import evaluators, layers
 from cugemm.graph.layers import Layer, Shape, Window
 from cugemm.graph.nodes import Node, UnsupportedError
-from cugemm.graph.onnx_file import FLOAT_TYPES
 from cugemm.plan import Activation
 
 Array = np.ndarray
@@ -46,33 +46,16 @@ def _require(condition: object, problem: str) -> None:
 
 
 def _floats(values: Any) -> Array:
-    _require(isinstance(values, np.ndarray), "with weights that are not constant")
+    _require(isinstance(values, np.ndarray), "with quantized constants")
     _require(values.dtype == np.float32, f"with {values.dtype} weights")
     return values
-
-
-def attribute_problem(op: str, attributes: Mapping[str, Any]) -> str | None:
-    """What rules a node out whatever its inputs are, so it can be told before shapes are known."""
-    if op == "Conv" and attributes.get("group", 1) != 1:
-        return "with groups"
-    if op == "MaxPool" and attributes.get("dilations", [1, 1]) != [1, 1]:
-        return "with dilation"
-    if op == "Resize" and attributes.get("mode", "nearest") != "nearest":
-        return "in a mode other than nearest"
-    if op == "BatchNormalization" and attributes.get("training_mode"):
-        return "in training mode"
-    return None
 
 
 def _window(
     kernel: Integers, strides: Integers, dilations: Integers, pads: Integers, auto_pad: str
 ) -> Window:
     _require(len(kernel) == len(strides) == len(dilations) == len(pads) / 2 == 2, "that is not 2-D")
-    _require(min(*kernel, *strides, *dilations) > 0, "with a size or stride below 1")
-    _require(min(pads) >= 0, "with negative padding")
-    _require(max(*strides, *dilations, *pads) < 2**12, "with a stride or padding above 4095")
-    _require(auto_pad in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), "with that auto_pad")
-    _require(auto_pad == "NOTSET" or not any(pads), "with both pads and auto_pad")
+    _require(min(kernel) > 0, "with an empty window")
     return Window(
         (kernel[0], kernel[1]),
         (strides[0], strides[1]),
@@ -121,13 +104,11 @@ def max_pool(
     strides: Integers = (1, 1),
 ) -> Layer:
     """`storage_order` applies only to the indices, which are refused."""
-    _require(not any(node.outputs[1:]), "with indices")
     window = _window(kernel_shape, strides, dilations, pads, auto_pad)
     _require(
         all(pad < window.kernel[side % 2] for side, pad in enumerate(pads)),
         "with padding as wide as its window",
     )
-    _require(auto_pad == "NOTSET" or not ceil_mode, "with both ceil_mode and auto_pad")
     window = replace(window, ceil_mode=bool(ceil_mode))
     return layers.MaxPool(node.name, (x.name,), node.outputs[0], window)
 
@@ -149,7 +130,6 @@ def relu(node: Node, x: Map) -> Layer:
 
 
 def swish(node: Node, x: Map, *, alpha: float = 1.0) -> Layer:
-    _require(alpha == 1, "with an alpha other than 1")
     return rescale(node, x, activation=Activation.SILU)
 
 
@@ -166,7 +146,6 @@ def batch_normalization(
     training_mode: int = 0,
 ) -> Layer:
     """`momentum` applies only to training, which is refused."""
-    _require(not any(node.outputs[1:]), "in training mode")
     if any(_floats(values).shape != x.shape[1:2] for values in (gain, bias, mean, variance)):
         raise ValueError("its statistics do not match its channels")
     scale = gain / np.sqrt(variance.astype(np.float64) + epsilon)
@@ -175,8 +154,7 @@ def batch_normalization(
 
 def _map_and_channel_values(a: Operand, b: Operand) -> tuple[Map, Array]:
     x, values = (a, b) if isinstance(a, Map) else (b, a)
-    if not isinstance(x, Map) or isinstance(values, Map):
-        raise UnsupportedError("of two feature maps")
+    assert isinstance(x, Map) and not isinstance(values, Map)
     shape = (1,) * (4 - _floats(values).ndim) + values.shape
     _require(shape in ((1, 1, 1, 1), (1, x.shape[1], 1, 1)), "with a constant not per channel")
     return x, values.reshape(-1)
@@ -201,7 +179,6 @@ def multiply(node: Node, a: Operand, b: Operand) -> Layer:
 
 
 def divide(node: Node, a: Operand, b: Operand) -> Layer:
-    _require(not isinstance(b, Map), "by a feature map")
     x, values = _map_and_channel_values(a, b)
     return rescale(node, x, scale=1 / values)
 
@@ -212,13 +189,10 @@ def identity(node: Node, x: Map) -> Map:
 
 def cast(node: Node, x: Map, *, to: int, saturate: int = 1) -> Map:
     """Half-precision models are computed in float32 throughout."""
-    _require(to in FLOAT_TYPES, "of a feature map to a type other than float")
     return x
 
 
 def concat(node: Node, *parts: Map, axis: int) -> Layer:
-    _require(all(isinstance(part, Map) for part in parts), "with a constant")
-    _require(axis in (1, -3), "along an axis other than the channels")
     return layers.Concat(node.name, tuple(part.name for part in parts), node.outputs[0])
 
 
@@ -231,7 +205,6 @@ def split(
     split: Integers | None = None,
     num_outputs: int,
 ) -> list[Layer]:
-    _require(axis in (1, -3), "along an axis other than the channels")
     runs = list(pairwise(evaluators.split_edges(x.shape[1], num_outputs, sizes, split)))
     _require(all(start < stop for start, stop in runs), "with an empty part")
     return [
@@ -242,21 +215,11 @@ def split(
 
 def slice_channels(node: Node, x: Map, *bounds: Array) -> Layer:
     index = evaluators.slices(4, *bounds)
-    kept = [range(length)[part] for length, part in zip(x.shape, index, strict=True)]
-    channels = kept[1]
-    _require(
-        channels and channels.step == 1 and all(kept[i] == range(x.shape[i]) for i in (0, 2, 3)),
-        "of anything but a run of channels",
-    )
+    channels = range(x.shape[1])[index[1]]
+    # Any bound on another axis would cut at some batch or size, if not at this one.
+    others_whole = all(range(2**31 - 1)[index[axis]] == range(2**31 - 1) for axis in (0, 2, 3))
+    _require(channels and channels.step == 1 and others_whole, "of anything but a run of channels")
     return layers.Slice(node.name, (x.name,), node.outputs[0], channels.start, channels.stop)
-
-
-def _repeats_pixels(transformation: str, rounding: str, factor: int) -> bool:
-    if transformation in ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric"):
-        return rounding in ("round_prefer_floor", "round_prefer_ceil")
-    if transformation == "asymmetric" and rounding == "round_prefer_floor":
-        return factor <= 2
-    return transformation in ("asymmetric", "tf_half_pixel_for_nn") and rounding == "floor"
 
 
 def resize(
@@ -279,7 +242,6 @@ def resize(
     """`roi` and the last four attributes apply only to modes that are refused."""
     factors = np.ones(4)
     if sizes is not None and sizes.size:
-        _require(keep_aspect_ratio_policy == "stretch", "that keeps the aspect ratio")
         factors[list(axes)] = sizes / np.array(x.shape)[list(axes)]
     else:
         factors[list(axes)] = scales
@@ -288,8 +250,6 @@ def resize(
         "by anything but a whole factor in height and width",
     )
     factor = (int(factors[2]), int(factors[3]))
-    _require(
-        _repeats_pixels(coordinate_transformation_mode, nearest_mode, max(factor)),
-        "with coordinates that do not simply repeat pixels",
-    )
+    shifts = (coordinate_transformation_mode, nearest_mode) == ("asymmetric", "round_prefer_floor")
+    _require(max(factor) <= 2 or not shifts, "with coordinates that do not simply repeat pixels")
     return layers.Upsample(node.name, (x.name,), node.outputs[0], factor)

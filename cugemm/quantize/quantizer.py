@@ -1,24 +1,22 @@
 """Quantizing a float ONNX model to a QDQ one."""
 
 import hashlib
-import importlib.metadata
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import numpy as np
 import onnx
 
+from cugemm import __version__
 from cugemm.errors import InputError, ModelError
 from cugemm.files import atomic_write
 from cugemm.graph import layers
 from cugemm.graph.export import to_onnx
 from cugemm.graph.layers import Network
 from cugemm.graph.model import Model, load_model
-from cugemm.plan import Port
 from cugemm.quantize.calibration import Calibration, Ranges, calibrate
 from cugemm.quantize.groups import scale_groups
 from cugemm.quantize.rounding import grid_for, quantize_conv
@@ -31,8 +29,8 @@ DEFAULT_MAX_SAMPLES = 128
 
 @dataclass(frozen=True, eq=False)
 class QuantizedModel:
-    proto: onnx.ModelProto
-    source: Path  # the float model
+    proto: onnx.ModelProto = field(repr=False)
+    inputs: tuple[Path, ...] = field(repr=False)  # the model's files and the calibration data
     samples: int  # how many it was calibrated on
     available: int  # how many the calibration source holds
     skipped: tuple[str, ...]  # why, for each picture that could not be read
@@ -40,21 +38,16 @@ class QuantizedModel:
     def save(self, path: str | os.PathLike[str]) -> None:
         path = Path(path)
         try:
-            if path.exists() and self.source.exists() and path.samefile(self.source):
-                raise InputError(f"{path}: this is the float model. Save under another name.")
+            # Resolved first: `new/../input` leads to the input as soon as `new` has been made.
+            target = Path(os.path.realpath(path))
+            if target.exists() and any(x.exists() and x.samefile(target) for x in self.inputs):
+                raise InputError(
+                    f"{path} is an input, and is never overwritten. Choose another name."
+                )
             with atomic_write(path) as file:
                 file.write(self.proto.SerializeToString())
         except OSError as error:
             raise InputError(f"{path}: {error.strerror}. Save somewhere else.") from error
-
-
-def _resized(model: Model, imgsz: int | Sequence[int] | None) -> Model:
-    if imgsz is None:
-        return model
-    size = (imgsz, imgsz) if isinstance(imgsz, int | np.integer) else tuple(imgsz)
-    ports = tuple(Port(port.name, (port.shape[0], *map(int, size))) for port in model.inputs)
-    model.shapes([port.shape for port in ports])
-    return replace(model, inputs=ports)
 
 
 @contextmanager
@@ -128,9 +121,13 @@ def quantize_onnx(
     if max_samples < 1:
         raise InputError(f"Calibration needs at least one sample, not {max_samples}.")
     path = Path(model_path)
-    model = _resized(load_model(path), imgsz)
+    model = load_model(path)
     if model.is_quantized:
         raise ModelError(f"{path}: it is already quantized. Run it, or quantize the float model.")
+    ports = model.inputs_at(imgsz)
+    shapes = [port.shape for port in ports]
+    model.shapes(shapes)  # refuses a size that cannot work
+    model = replace(model, inputs=ports)
     with open_samples(calibration, model) as samples:
         indices = evenly_spread(samples.count, max_samples)
         with _progress_bar(len(indices), progress) as advance:
@@ -141,7 +138,7 @@ def quantize_onnx(
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     provenance = {
-        "cugemm": importlib.metadata.version("cugemm"),
+        "cugemm": __version__,
         "source_sha256": digest,
         "method": method,
         "weights": "per-tensor" if per_tensor else "per-channel",
@@ -152,8 +149,9 @@ def quantize_onnx(
         network=_quantized(model.network, ranges, per_tensor),
         metadata=replace(model.metadata, provenance=provenance),
     )
-    lower(model, [port.shape for port in model.inputs])  # never write what could not be run
+    lower(model, shapes)  # never write what could not be run
     if progress:
         _report(model, samples, found)
     skipped = tuple(found.skipped)
-    return QuantizedModel(to_onnx(model), path.absolute(), found.used, samples.count, skipped)
+    inputs = (*model.files, *(file.absolute() for file in samples.files))
+    return QuantizedModel(to_onnx(model), inputs, found.used, samples.count, skipped)

@@ -12,7 +12,7 @@ _SMALLEST_SCALE = 2.0**-40
 
 
 def grid_for(low: float, high: float) -> Grid:
-    """The finest grid that spans the range and holds zero exactly, as padding needs."""
+    """A grid that just spans the range and holds zero exactly, as padding needs."""
     low, high = min(low, 0.0), max(high, 0.0)
     # A tensor that is always zero is exact on any grid.
     scale = float(np.float32(max((high - low or 1.0) / 255, _SMALLEST_SCALE)))
@@ -25,12 +25,13 @@ def round_weights(steps: np.ndarray) -> np.ndarray:
 
 
 def quantize_conv(layer: layers.Conv, source: Grid, per_tensor: bool) -> layers.Conv:
-    scale = np.abs(layer.weights).max(axis=(1, 2, 3)).astype(np.float64) / WEIGHT_PEAK
+    floats = layer.float_weights()  # another tool may have stored them as int8 already
+    scale = np.abs(floats).max(axis=(1, 2, 3)).astype(np.float64) / WEIGHT_PEAK
     # We keep biases in float, but other runtimes round them to int32 sums, so they must fit one.
     # A filter that this coarsens is lost in its bias anyway.
-    scale = np.maximum(scale, np.abs(layer.bias) / (source.scale * 2.0**30))
+    scale = np.maximum(scale, np.abs(layer.bias, dtype=np.float64) / (source.scale * 2.0**30))
     if per_tensor:
         scale[:] = scale.max()
-    scale = np.maximum(scale, _SMALLEST_SCALE).astype(np.float32)
-    weights = round_weights(layer.weights / scale[:, None, None, None])
+    scale = scale.clip(_SMALLEST_SCALE, np.finfo(np.float32).max).astype(np.float32)
+    weights = round_weights(floats / scale[:, None, None, None])
     return replace(layer, weights=weights, weight_scale=scale)

@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from threading import Lock
 from typing import IO
@@ -36,6 +36,7 @@ class Samples:
     noun: str
     count: int
     read: Callable[[int], Sample]  # may be called from several threads
+    files: Sequence[Path] = ()
 
 
 def evenly_spread(count: int, limit: int) -> list[int]:
@@ -154,7 +155,7 @@ def _pictures(path: Path, model: Model) -> Samples:
         size = (port.shape[1], port.shape[2])
         return {port.name: picture_tensor(picture, size, model.pixel_values)[0]}
 
-    return Samples("pictures", len(pictures), read)
+    return Samples("pictures", len(pictures), read, [path, *pictures])
 
 
 @contextmanager
@@ -165,6 +166,6 @@ def open_samples(source: Source, model: Model) -> Iterator[Samples]:
         elif not isinstance(source, str | os.PathLike):
             raise InputError(f"Cannot calibrate on a {type(source).__name__}. {_SOURCES}")
         elif (path := Path(source)).suffix.lower() in (".npy", ".npz"):
-            yield _arrays(_open_stacks(path, files), model.inputs, path)
+            yield replace(_arrays(_open_stacks(path, files), model.inputs, path), files=[path])
         else:
             yield _pictures(path, model)

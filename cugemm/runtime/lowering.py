@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cugemm import plan
 from cugemm.errors import ModelError
@@ -30,7 +31,7 @@ def _inverse_step(grid: Grid) -> float:
     return float(np.float32(1) / np.float32(grid.scale))
 
 
-def _spread(values: np.ndarray | float, channels: np.ndarray, width: int) -> np.ndarray:
+def _spread(values: ArrayLike, channels: np.ndarray, width: int) -> np.ndarray:
     """float32 [width]: `values` at `channels`, and zero for the filler."""
     spread = np.zeros(width, np.float32)
     spread[channels] = values

@@ -1,0 +1,93 @@
+"""ONNX Runtime, with its optimizations off, as the judge of what a file means."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import helper, numpy_helper
+
+from cugemm.errors import CugemmError
+from cugemm.graph.model import load_model
+from cugemm.runtime.float_graph import FloatProgram
+from cugemm.runtime.lowering import lower
+from cugemm.runtime.reference import ReferenceProgram
+
+
+def saved(proto, folder, name="model.onnx"):
+    onnx.save(proto, folder / name)
+    return folder / name
+
+
+def parsed(body, ports="(float[1, 4, 6, 6] x) => (float[n, c, h, w] y)", opset=17):
+    return onnx.parser.parse_model(
+        f'<ir_version: 8, opset_import: ["" : {opset}]> main {ports} {{ {body} }}'
+    )
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).random(shape, np.float32)
+
+
+def refusal(function, *arguments, **options):
+    """The message with which the call is refused, which must be one printable line."""
+    with pytest.raises(CugemmError) as caught:
+        function(*arguments, **options)
+    assert str(caught.value).isprintable()
+    return str(caught.value)
+
+
+def onnx_runtime(proto, inputs, *, optimized=False):
+    """Each output by name, for inputs in the file's order."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    if not optimized:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(
+        proto.SerializeToString(), options, ["CPUExecutionProvider"]
+    )
+    feeds = {port.name: x for port, x in zip(session.get_inputs(), inputs, strict=True)}
+    names = [port.name for port in session.get_outputs()]
+    return dict(zip(names, session.run(names, feeds), strict=True))
+
+
+def assert_close(found, expected, tolerance=1e-4):
+    """Within a share of the largest value in each channel, or of 1."""
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.shape == theirs.shape
+        peaks = np.abs(theirs).max(axis=(0, *range(2, theirs.ndim)), keepdims=True)
+        assert (np.abs(ours - theirs) / np.maximum(peaks, 1)).max() <= tolerance
+
+
+def float_outputs(path, inputs):
+    return FloatProgram(load_model(path), [x.shape[1:] for x in inputs]).run(inputs)
+
+
+def reference_program(path, inputs, *, float32=False):
+    shapes = [x.shape[1:] for x in inputs]
+    return ReferenceProgram(lower(load_model(path), shapes, float32=float32))
+
+
+def assert_layers_within_one_step(path, inputs):
+    """Each layer of a QDQ file is given our own values as its input, so errors cannot add up."""
+    program = reference_program(path, inputs)
+    stored = program.trace(inputs)
+    proto = onnx.load(path)
+    graph = proto.graph
+    ports = {port.name for port in graph.input}
+    rounds = {node.output[0]: node for node in graph.node if node.op_type == "QuantizeLinear"}
+    ours = {}
+    for node in graph.node:
+        if node.op_type == "DequantizeLinear" and (name := node.input[0]) in rounds:
+            source = rounds[name].input[0]
+            if (values := stored.get(source if source in ports else node.output[0])) is not None:
+                ours[name] = np.ascontiguousarray(values.transpose(2, 0, 1)[None])
+                node.input[0] = f"{name}/ours"
+                graph.initializer.append(numpy_helper.from_array(ours[name], node.input[0]))
+                graph.output.append(helper.make_empty_tensor_value_info(name))
+    assert len(ours) >= len(ports)
+    theirs = onnx_runtime(proto, inputs)
+    for name, values in ours.items():
+        assert np.abs(theirs.pop(name).astype(int) - values).max() <= 1, name
+    # What follows the last rounding is float. 0.002 is the bound on our SiLU.
+    assert_close(program.run(inputs), theirs.values(), tolerance=0.002)
+    return len(ours)
