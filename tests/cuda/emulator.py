@@ -22,8 +22,6 @@ EMULATED_T4 = replace(T4, name="host emulation of sm_75 (no GPU: times are made 
 EMULATED_H100 = replace(H100, name="host emulation of sm_90 (no GPU: times are made up)")
 ACCESS_KINDS = ("shared loads", "shared stores", "global loads", "global stores")
 
-needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
-
 _machine_lock = threading.RLock()
 _operation_numbers = count(1)
 

@@ -19,55 +19,59 @@ _INSTRUCTIONS_PER_CLOCK = 2  # of whole warps: address arithmetic runs at half t
 _HALF_SPEED_WARPS = 3  # with this many resident, a multiprocessor waits half of the time
 
 
-def registers(layout: Layout) -> int:
-    """An estimate for one thread, fitted to what NVRTC 13.0 allots on sm_75."""
-    sums = layout.warp_pixels * layout.warp_channels // 32
-    in_flight = 0 if layout.is_async or layout.slices == 1 else 4 * layout.turns
-    return min(48 + sums + in_flight + layout.patch_turns, 255)
+def _shared_rate(gpu: Gpu) -> int:
+    """Bytes a clock."""
+    return 64 if gpu.capability == 75 else 128
 
 
-def _product_clocks(layout: Layout, gpu: Gpu, units: int, channels: int) -> float:
+def _product_clocks(layout: Layout, gpu: Gpu, units: int, channels: int, reuse: float) -> float:
     """One block's products over `units` of depth: arithmetic, and reading shared memory."""
     block, engine = layout.tile.block, layout.shape.engine
-    depth = units * (UNIT_BYTES if engine else UNIT_BYTES // 4)
+    depth = units * engine.unit_values
     arithmetic = block.pixels * channels * depth / gpu.macs_per_clock(engine)
-    rows = block.pixels * block.warps_n + channels * block.warps_m
+    rows = block.pixels * block.warps_n / reuse + channels * block.warps_m
     # ldmatrix delivers each unit once, and a plain load to four lanes or more.
     reading = rows * units * UNIT_BYTES * (1 if engine.is_mma else 2) / _shared_rate(gpu)
     return max(arithmetic, reading) + min(arithmetic, reading) / 4
 
 
-def _shared_rate(gpu: Gpu) -> int:
-    return 64 if gpu.capability == 75 else 128
+def _in_sectors(units: int, units_there: int) -> float:
+    """How much more than a run of units must move, since memory is moved two units at a time."""
+    return 1 if units == units_there else (units + units % 2) / units
 
 
 def cost(layout: Layout, gpu: Gpu) -> float:
     """Modelled clocks from one launch to the next."""
-    block, warps = layout.tile.block, layout.threads // 32
-    slice_bytes = (layout.patch_units + layout.weight_units) * UNIT_BYTES
-    products = _product_clocks(layout, gpu, layout.slice_units, block.channels)
-    staging = slice_bytes / _shared_rate(gpu) * (1 if layout.is_async else 2)
-    per_slice = max(products + staging, slice_bytes / _L2_BYTES_PER_CLOCK)
-    set_up = (100 + (60 if layout.shape.is_thin else 25) * layout.patch_turns) * warps
-    once = (
-        set_up / _INSTRUCTIONS_PER_CLOCK
-        + layout.constant_bytes / _L2_BYTES_PER_CLOCK
-        + block.pixels * (block.channels + layout.next_channels) * _EPILOGUE_CLOCKS_PER_VALUE
-    )
+    shape, tile, block = layout.shape, layout.tile, layout.tile.block
+    warps, rows = layout.threads // 32, layout.warp_pixels // 8
+    reuse = rows * layout.window[0] / (rows + layout.window[0] - 1) if layout.shares_rows else 1
+    products = _product_clocks(layout, gpu, layout.slice_units, block.channels, reuse)
+    stored_bytes = (layout.patch_units + layout.weight_units) * UNIT_BYTES
+    loaded_units = layout.patch_units * _in_sectors(tile.planes, shape.depth_units)
+    loaded_bytes = (loaded_units + layout.weight_units) * UNIT_BYTES
+    staging = (stored_bytes + (0 if layout.is_async else loaded_bytes)) / _shared_rate(gpu)
+    per_slice = max(products + staging, loaded_bytes / _L2_BYTES_PER_CLOCK)
+
+    set_up = (100 + (60 if shape.is_thin else 25) * layout.patch_turns) * warps
+    values = block.pixels * (block.channels + layout.next_channels)
+    written_bytes = values * _in_sectors(layout.warp_channels // 16, shape.channels // 16)
+    once = set_up / _INSTRUCTIONS_PER_CLOCK + values * _EPILOGUE_CLOCKS_PER_VALUE
+    once += (layout.constant_bytes + written_bytes) / _L2_BYTES_PER_CLOCK
     if layout.next_channels:
-        once += _product_clocks(layout, gpu, block.channels // UNIT_BYTES, layout.next_channels)
+        once += _product_clocks(layout, gpu, block.channels // UNIT_BYTES, layout.next_channels, 1)
 
     blocks = divide_up(prod(layout.grid), gpu.multiprocessors)  # on the busiest multiprocessor
-    room = gpu.resident_blocks(layout.threads, registers(layout), layout.shared_bytes)
-    together = max(1, min(blocks, room))
+    together = min(blocks, layout.min_blocks)
     busy = blocks * (layout.slices * per_slice + once)
     busy *= 1 + _HALF_SPEED_WARPS / (together * warps)
+    # Four schedulers share the warps. Half of the work is theirs, and waits for the fullest.
+    busy *= 1 + -(together * warps) % 4 / (2 * together * warps)
 
     # Nothing hides the first slice's loads; later ones hide behind the products before them.
-    ahead = max(layout.tile.buffers - 1, 1) if layout.is_async else 1
+    ahead = max(tile.buffers - 1, 1) if layout.is_async else 1
     uncovered = max(0, _LOAD_LATENCY_CLOCKS / ahead - together * products)
-    barriers = _BARRIER_CLOCKS * (2 if layout.tile.buffers == 1 else 1)
-    waiting = _LOAD_LATENCY_CLOCKS + slice_bytes / _L2_BYTES_PER_CLOCK
+    barriers = _BARRIER_CLOCKS * (2 if tile.buffers == 1 else 1)
+    waiting = _LOAD_LATENCY_CLOCKS + loaded_bytes / _L2_BYTES_PER_CLOCK
     waiting += (layout.slices - 1) * (uncovered + barriers)
     return _LAUNCH_CLOCKS + busy + waiting * (1 + (blocks / together - 1) / together)
 

@@ -28,5 +28,6 @@ __device__ __forceinline__ Words<kCount> filled(unsigned word) {
   return words;
 }
 
-#define KERNEL \
-  extern "C" __global__ void __launch_bounds__(kThreads) KERNEL_NAME(const Step step, const Step next)
+#define KERNEL                                                       \
+  extern "C" __global__ void __launch_bounds__(kThreads, kMinBlocks) \
+      KERNEL_NAME(const Step step, const Step next)

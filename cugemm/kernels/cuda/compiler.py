@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 
 def _options(capability: int) -> tuple[str, ...]:
-    return (f"-arch=sm_{capability}", "--std=c++17", "--device-as-default-execution-space")
+    return (f"-arch=sm_{capability}", "--std=c++17")
 
 
 def compile_cubin(kernel: Kernel, capability: int, *more_options: str) -> tuple[bytes, str]:

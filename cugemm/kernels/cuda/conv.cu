@@ -13,6 +13,7 @@ constexpr int kFirstBuffer = kNextWeights + kNextChannels * kTileChannels;
 
 struct PatchGemm {
   static constexpr int kUnits = kSliceUnits, kChannels = kTileChannels;
+  static constexpr bool kSharesPixels = kSharesRows;
 
   static __device__ __forceinline__ int pixel_offset(unsigned m) {
     return (m / kTileColumns * kStrideY * kRowPitch + m % kTileColumns) * kUnitBytes;
@@ -29,6 +30,7 @@ struct PatchGemm {
 struct NextGemm {
   static constexpr int kUnits = kTileChannels / kUnitBytes;
   static constexpr int kChannels = kNextChannels ? kNextChannels : kTileChannels;
+  static constexpr bool kSharesPixels = false;
 
   static __device__ __forceinline__ int pixel_offset(unsigned m) { return m * kUnitBytes; }
   static __device__ __forceinline__ int unit_offset(unsigned unit) {
@@ -127,7 +129,8 @@ KERNEL {
   } while (++slice < slices);
 
   if (kNextChannels) __syncthreads();
-  write_tile<Epilogue<kActivation, kAddsResidual, kTarget>, (kNextChannels > 0)>(step, sums, corner, 0);
+  using Rule = Epilogue<kActivation, kAddsResidual, kTarget>;
+  write_tile<Rule, (kNextChannels > 0)>(step, sums, corner, 0);
   if constexpr (kNextChannels > 0) {
     __syncthreads();
     Sums<NextGemm> next_sums;

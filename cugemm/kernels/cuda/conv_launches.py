@@ -26,7 +26,8 @@ def is_pointwise(step: Conv) -> bool:
 
 
 def _tap_units(step: Conv) -> int:
-    return divide_up(depth_bytes(step.source) * (step.kernel[1] if _is_thin(step) else 1), 16)
+    pixels = step.kernel[1] if _is_thin(step) else 1
+    return divide_up(pixels * depth_bytes(step.source), UNIT_BYTES)
 
 
 def _window_fields(step: Conv, batch: int) -> Fields:
@@ -49,6 +50,7 @@ def _kernel(layout: Layout, **epilogues: int) -> Kernel:
     return Kernel.of(
         "conv",
         layout.threads,
+        min_blocks=layout.min_blocks,
         name=f"conv_{types}_{block.pixels}x{block.channels}_{shape.engine.name.lower()}",
         engine=shape.engine,
         source=Format.FLOATS if shape.engine == Engine.FMA else Format.BYTES,
@@ -61,6 +63,7 @@ def _kernel(layout: Layout, **epilogues: int) -> Kernel:
         warps_n=block.warps_n,
         planes=tile.planes,
         buffers=tile.buffers,
+        shares_rows=layout.shares_rows,
         walks_taps=tile.walks_taps,
         one_slice=layout.slices == 1,
         window_rows=layout.window[0],
@@ -151,12 +154,13 @@ class FusedConv:
             writes.append(target)
         fields["table"] = np.concatenate([table.ravel().view(np.uint8) for table in tables])
 
-        upsample_y, upsample_x = self.upsample.factor if self.upsample else (0, 0)
+        upsample_y, upsample_x = self.upsample.factor if self.upsample else (1, 1)
         kernel = _kernel(
             layout,
             target=target_format,
             activation=rule.activation,
             adds_residual=rule.residual is not None,
+            upsamples=self.upsample is not None,
             upsample_y=upsample_y,
             upsample_x=upsample_x,
             next_target=Format.of(following.target) if following else Format.BYTES,

@@ -16,6 +16,11 @@ class Engine(IntEnum):
     def is_mma(self) -> bool:
         return self >= Engine.M8N8K16
 
+    @property
+    def unit_values(self) -> int:
+        """How many of its operands fill 16 bytes."""
+        return 4 if self == Engine.FMA else 16
+
 
 # Dense multiply-adds per clock and multiprocessor, by Engine: NVIDIA's stated peaks for the T4,
 # A100, RTX 3090, RTX 4090 and H100 over their sizes and clocks. dp4a assumes 64 lanes a clock.

@@ -14,6 +14,23 @@ __device__ __forceinline__ int first_warp_pixel() {
   return threadIdx.x / 32 % kWarpsM * kWarpPixels;
 }
 
+// An even number of 8-row matrices, `pitch` bytes apart.
+template <int kCount>
+__device__ __forceinline__ void load_column(unsigned (&to)[kCount], int first, int pitch) {
+  first += lane() % 8 * kUnitBytes;
+#pragma unroll
+  for (int i = 0; i + 4 <= kCount; i += 4) {
+    const Words<4> four = load_matrices<4>(first + lane() / 8 * pitch + i * pitch);
+#pragma unroll
+    for (int j = 0; j < 4; ++j) to[i + j] = four.word[j];
+  }
+  if constexpr (kCount % 4 != 0) {
+    const Words<2> two = load_matrices<2>(first + lane() / 8 % 2 * pitch + (kCount - 2) * pitch);
+    to[kCount - 2] = two.word[0];
+    to[kCount - 1] = two.word[1];
+  }
+}
+
 template <class Gemm>
 struct Sums {
   static constexpr int kWarpChannels = Gemm::kChannels / kWarpsN;
@@ -29,7 +46,10 @@ struct Sums {
 
   __device__ __forceinline__ void add_products(int pixels, int weights) {
     weights += first_warp_channel() * kUnitBytes;
-    if constexpr (kEngine == kM8n8k16 || kEngine == kM16n8k32) {
+    if constexpr (Gemm::kSharesPixels) {
+#pragma unroll
+      for (int unit = 0; unit < kWindowColumns * kPlanes; ++unit) add_column(pixels, weights, unit);
+    } else if constexpr (kEngine == kM8n8k16 || kEngine == kM16n8k32) {
 #pragma unroll
       for (int unit = 0; unit + 1 < Gemm::kUnits; unit += 2) add_mma<2>(pixels, weights, unit);
       if (Gemm::kUnits % 2) add_mma<1>(pixels, weights, Gemm::kUnits - 1);
@@ -37,6 +57,26 @@ struct Sums {
       // Unrolled further, the loop would outgrow the instruction cache.
 #pragma unroll 2
       for (int unit = 0; unit < Gemm::kUnits; ++unit) add_by_lane(pixels, weights, unit);
+    }
+  }
+
+  // One unit at all taps of a window's column. In a tile eight pixels wide a fragment is one row,
+  // and the next output row needs it one tap higher. So each is loaded once, not once a tap.
+  __device__ __forceinline__ void add_column(int pixels, int weights, int unit) {
+    unsigned a[kPixels + kWindowRows - 1], b[kChannels / 2];
+    load_column(a, pixels + Gemm::pixel_offset(first_warp_pixel()) + Gemm::unit_offset(unit),
+                kRowPitch * kUnitBytes);
+#pragma unroll
+    for (int row = 0; row < kWindowRows; ++row) {
+      load_column(b, weights + weight_offset(unit + row * kWindowColumns * kPlanes, 0),
+                  weight_offset(0, 8));
+#pragma unroll
+      for (int i = 0; i < kPixels; ++i) {
+#pragma unroll
+        for (int j = 0; j < kChannels; j += 2) {
+          mma_m8n8k16(at[i][j], at[i][j + 1], a[i + row], b[j / 2]);
+        }
+      }
     }
   }
 

@@ -14,6 +14,7 @@ from cugemm.kernels.cuda.gpu import Engine
 from cugemm.plan import UINT8, Activation, View
 
 _HEADERS = ("common.cuh", "ptx.cuh", "arithmetic.cuh", "addressing.cuh")
+_RESIDENT_THREADS = 1024  # fills a T4's SM, and leaves each thread 64 registers
 
 
 class Format(IntEnum):
@@ -39,6 +40,8 @@ class Kernel:
 
     @staticmethod
     def of(file: str, threads: int = 256, *, name: str = "", **constants: int) -> "Kernel":
+        """The constant `min_blocks` bounds the registers, so that this many blocks fit an SM."""
+        constants = {"min_blocks": _RESIDENT_THREADS // threads, **constants}
         return Kernel(f"{file}.cu", name or file, threads, tuple(constants.items()))
 
     @property

@@ -83,7 +83,7 @@ struct Patch : Transfer<kPatchRows * kRowPitch * kPlanes> {
       inside[turn] = find(step, turn, at) && at.is_within(step.source_size);
       const unsigned plane_bytes = plane(turn) * kUnitBytes;
       offsets[turn] = at.index_in(step.source_size) * step.source.pixel_bytes + plane_bytes;
-      if constexpr (kUpsampleY > 0) {
+      if constexpr (kUpsamples) {
         const Pixel coarse = {at.sample, int(unsigned(at.y) / kUpsampleY),
                               int(unsigned(at.x) / kUpsampleX)};
         const Pair size = {step.source_size.y / kUpsampleY, step.source_size.x / kUpsampleX};
@@ -101,7 +101,7 @@ struct Patch : Transfer<kPatchRows * kRowPitch * kPlanes> {
       aim(step);
     }
     const unsigned coarse_bytes = depth_bytes - step.extra_start;
-    const bool is_coarse = kUpsampleY > 0 && coarse_bytes < step.extra_bytes;
+    const bool is_coarse = kUpsamples && coarse_bytes < step.extra_bytes;
     const Byte* slice = is_coarse ? step.extra.data + coarse_bytes : step.source.data + depth_bytes;
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {

@@ -35,6 +35,9 @@ class Block(NamedTuple):
     warps_m: int
     warps_n: int
 
+    def __str__(self) -> str:
+        return f"{self.pixels}x{self.channels}/{self.warps_m * self.warps_n}"
+
 
 BLOCKS = (
     Block(32, 32, 2, 2),
@@ -49,6 +52,7 @@ BLOCKS = (
     Block(128, 16, 4, 1),
     Block(128, 32, 4, 1),
     Block(128, 48, 4, 1),
+    Block(128, 64, 2, 2),
     Block(128, 64, 4, 2),
     Block(128, 80, 4, 1),
     Block(128, 128, 2, 4),
@@ -77,8 +81,7 @@ class Shape:
 
     @property
     def mnk(self) -> tuple[int, int, int]:
-        unit_values = UNIT_BYTES // 4 if self.engine == Engine.FMA else UNIT_BYTES
-        depth = self.taps[0] * self.taps[1] * self.depth_units * unit_values
+        depth = self.taps[0] * self.taps[1] * self.depth_units * self.engine.unit_values
         return (self.batch * self.size[0] * self.size[1], self.channels, depth)
 
 
@@ -90,10 +93,11 @@ class Tile(NamedTuple):
     walks_taps: bool  # one tap a slice, for windows too large to stage whole
 
     def __str__(self) -> str:
-        pixels, channels, _, _ = self.block
+        """Such as `64x32/4 32B 8r 2b`: the block, bytes of depth a slice, rows, buffers."""
+        pixels = self.block.pixels
         rows = f" {pixels // self.columns}r" if self.columns < pixels else ""
         walk = " taps" if self.walks_taps else ""
-        return f"{pixels}x{channels}x{self.planes * UNIT_BYTES}{rows} {self.buffers}b{walk}"
+        return f"{self.block} {self.planes * UNIT_BYTES}B{rows} {self.buffers}b{walk}"
 
 
 @cache
@@ -114,13 +118,14 @@ class Layout:
     """What follows from a tile on a shape: the kernel's constants, its grid and its memory."""
 
     def __init__(self, shape: Shape, tile: Tile, gpu: Gpu) -> None:
-        self.shape, self.tile = shape, tile
+        self.shape, self.tile, self._gpu = shape, tile, gpu
         block = tile.block
         self.threads = 32 * block.warps_m * block.warps_n
         self.rows = block.pixels // tile.columns
         self.warp_pixels = block.pixels // block.warps_m
         self.warp_channels = block.channels // block.warps_n
         self.next_channels = shape.next_channels + -shape.next_channels % (16 * block.warps_n)
+        self.next_warp_channels = self.next_channels // block.warps_n
         # cp.async moves whole units, and a thin unit is gathered from four pixels.
         self.is_async = gpu.has_async_copies and not shape.is_thin
 
@@ -168,6 +173,29 @@ class Layout:
         return self.slice_units * self.warp_pixels * self.warp_channels // 64
 
     @property
+    def shares_rows(self) -> bool:
+        """Whether a warp loads each row of the patch once for all the window's rows."""
+        return (
+            self.shape.engine == Engine.M8N8K16
+            and self.tile.columns == 8
+            and self.window[0] in (3, 5)
+            and self.stride[0] == self.dilation[0] == 1
+        )
+
+    @property
+    def registers(self) -> int:
+        """Enough for one thread, going by what NVRTC 13.0 allots."""
+        sums = self.warp_pixels * max(self.warp_channels, self.next_warp_channels) // 32
+        in_flight = 0 if self.is_async else 4 * self.turns
+        both = max(sums, in_flight) if self.slices == 1 else sums + in_flight
+        operands = 0 if self.shape.engine.is_mma else 16 + self.warp_pixels
+        return min((72 if self.is_async else 56) + both + operands + self.patch_turns, 255)
+
+    @property
+    def min_blocks(self) -> int:
+        return max(1, self._gpu.resident_blocks(self.threads, self.registers, self.shared_bytes))
+
+    @property
     def grid(self) -> tuple[int, int, int]:
         shape, block = self.shape, self.tile.block
         across_channels = divide_up(shape.channels, block.channels)
@@ -176,12 +204,12 @@ class Layout:
         tiles = divide_up(shape.size[0], self.rows) * divide_up(shape.size[1], self.tile.columns)
         return (tiles, across_channels, shape.batch)
 
-    def fits(self, gpu: Gpu) -> bool:
+    def fits(self) -> bool:
         return (
-            self.shared_bytes <= min(gpu.block_shared_bytes, _MOST_SHARED_BYTES)
+            self.shared_bytes <= min(self._gpu.block_shared_bytes, _MOST_SHARED_BYTES)
             and self.turns <= _MOST_UNITS_IN_FLIGHT
             and (self.slice_mmas <= _MOST_UNROLLED_MMAS or not self.shape.engine.is_mma)
-            and self.warp_pixels * self.next_channels // self.tile.block.warps_n <= 32 * 80
+            and self.warp_pixels * self.next_warp_channels <= 32 * 80
         )
 
 
@@ -197,14 +225,14 @@ def block_layouts(shape: Shape, block: Block, gpu: Gpu) -> list[Layout]:
     def layouts(walks_taps: bool) -> Iterator[Layout]:
         for columns, count in product(widths, planes):
             single = Layout(shape, Tile(block, columns, count, 1, walks_taps), gpu)
-            if not single.fits(gpu):
+            if not single.fits():
                 continue
             # Registers hold the next slice on the way to a single buffer; cp.async needs a second.
             if single.slices == 1 or not single.is_async:
                 yield single
             for buffers in range(2, min(single.slices, 3 if single.is_async else 2) + 1):
                 layout = Layout(shape, single.tile._replace(buffers=buffers), gpu)
-                if layout.fits(gpu):
+                if layout.fits():
                     yield layout
 
     return list(layouts(walks_taps=False)) or list(layouts(walks_taps=True))

@@ -27,6 +27,9 @@ from cugemm.plan import (
     View,
 )
 
+# The cost model is rough, and a launch saved is certain. So a near tie goes to one launch.
+_FUSING_MARGIN = 1.15
+
 
 def _contains(whole: View, part: View) -> bool:
     start = part.channel_offset - whole.channel_offset
@@ -70,8 +73,8 @@ class Planner:
         for upsample in plan.steps:
             if isinstance(upsample, Upsample):
                 match _readers(plan, upsample.target):
-                    case [Conv() as reader] if _contains(reader.source, upsample.target):
-                        fused[reader] = FusedConv(reader, upsample)
+                    case [Conv() as only] if _contains(only.source, upsample.target):
+                        fused[only] = FusedConv(only, upsample)
         for step in steps:
             if step not in fused or step.target.dtype != UINT8:
                 continue
@@ -91,7 +94,7 @@ class Planner:
             layout = choice.choose(conv.shape(self.engine, batch), self.gpu)
             return choice.cost(layout, self.gpu) if layout else float("inf")
 
-        return cost(both) < sum(map(cost, apart))
+        return cost(both) < _FUSING_MARGIN * sum(map(cost, apart))
 
     def launches(self, plan: Plan, batch: int, *, keeps_layers: bool = False) -> list[Launch]:
         """With `keeps_layers` the same kernels run, but every layer is also stored."""

@@ -27,7 +27,7 @@ int host_dp4a(unsigned pixels, unsigned weights, int sum);
 #define __global__
 #define __device__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(threads, blocks)
 #define __syncthreads host_barrier
 
 inline int min(int a, int b) { return a < b ? a : b; }

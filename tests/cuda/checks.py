@@ -1,0 +1,139 @@
+"""Cases and comparisons that the emulated and the real GPU share."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from cugemm.kernels.cuda.tiles import BLOCKS, block_layouts
+from cugemm.plan import Activation, Buffer, Emit, MaxPool, Plan, Port
+from cugemm.runtime.cases import Case, CaseBuilder, ConvShape
+from cugemm.runtime.cuda.planner import Planner
+from cugemm.runtime.program import Detect
+from cugemm.runtime.reference import ReferenceProgram
+from cugemm.runtime.selftest import conv_case
+
+
+@dataclass(frozen=True)
+class RandomTiles(Planner):
+    """Takes any layout of the given blocks, where there is one."""
+
+    blocks: tuple = BLOCKS
+    random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+
+    def layout(self, shape):
+        layouts = [each for block in self.blocks for each in block_layouts(shape, block, self.gpu)]
+        return layouts[self.random.integers(len(layouts))] if layouts else super().layout(shape)
+
+
+def with_random_tiles(backend, blocks=BLOCKS):
+    planner = backend.planner
+    backend.planner = RandomTiles(planner.engine, planner.gpu, planner.fuses, blocks=blocks)
+    return backend
+
+
+def _hiding(case, *views):
+    """The case without the outputs that show these views, so that they need not be stored."""
+    hidden = {view.buffer for view in views}
+    steps = [s for s in case.plan.steps if not (isinstance(s, Emit) and s.source.buffer in hidden)]
+    ports = tuple(step.port for step in steps if isinstance(step, Emit))
+    return replace(case, plan=replace(case.plan, steps=tuple(steps), outputs=ports))
+
+
+def upsample_case(kernel, factor, fill="random"):
+    builder = CaseBuilder(fill=fill, batch=2)
+    wide = builder.upsample(builder.source((5, 4), 32), factor)
+    builder.conv(ConvShape(wide.shape[:2], 64, 48, kernel), source=wide.buffer.view())
+    return _hiding(builder.finish(f"upsampling by {factor} into {kernel}"), wide)
+
+
+def handover_case(channels, outputs, *, wide, stored):
+    builder = CaseBuilder(batch=2)
+    middle = builder.conv(ConvShape((7, 10), 32, channels, (3, 3)), residual=True)
+    builder.conv(ConvShape((7, 10), channels, outputs), Activation.RELU, source=middle, wide=wide)
+    case = builder.finish(f"{channels} channels handed over to {outputs}")
+    return case if stored else _hiding(case, middle)
+
+
+def pool_chain_case(size, kernel, padding, batch):
+    builder = CaseBuilder(batch=batch)
+    source = builder.source(size, 80)
+    case, joined = builder.finish(f"{kernel} pools in a row"), Buffer(*size, 240)
+    views = [source, *(joined.view(start, 80) for start in (0, 80, 160))]
+    pools = [MaxPool("pool", *views[i : i + 2], kernel, (1, 1), padding) for i in range(3)]
+    port = Port("pooled", (240, *size))
+    emit = Emit("pooled", joined.view(), port, np.arange(240, dtype=np.int32))
+    plan = Plan(case.plan.inputs, (port,), (*case.plan.steps, *pools, emit))
+    return Case(case.name, plan, case.inputs)
+
+
+def fusion_cases():
+    """Each has steps that share a launch."""
+    return [
+        upsample_case((1, 1), (2, 2)),
+        upsample_case((3, 3), (2, 3)),
+        handover_case(48, 80, wide=False, stored=True),
+        handover_case(80, 16, wide=True, stored=False),
+        handover_case(16, 32, wide=False, stored=False),
+        pool_chain_case((9, 7), (5, 5), (2, 2), batch=1),
+        pool_chain_case((23, 29), (2, 3), (0, 2), batch=1),
+        pool_chain_case((3, 4), (5, 5), (2, 2), batch=8),
+    ]
+
+
+def large_window_cases():
+    """Their patches or weights are too large to stage whole."""
+    shapes = (
+        ConvShape((9, 9), 32, 32, (3, 3), dilation=(24, 36)),
+        ConvShape((6, 5), 16, 16, (13, 13)),
+        ConvShape((40, 60), 4, 16, (32, 32), (16, 16), padding=(1, 1)),
+        ConvShape((1, 700), 16, 16, (1, 3), dilation=(1, 2048)),
+    )
+    return [conv_case(shape, "random", seed) for seed, shape in enumerate(shapes)]
+
+
+def random_case(seed):
+    random = np.random.default_rng(seed)
+
+    def pair(low, high):
+        return tuple(random.integers(low, high + 1, 2).tolist())
+
+    channels, outputs = int(random.choice([4, 16, 32, 48, 96])), 16 * int(random.integers(1, 7))
+    shape = ConvShape(pair(1, 24), channels, outputs, pair(1, 5), pair(1, 3), pair(1, 2))
+    return conv_case(shape, "random", seed, batch=int(random.integers(1, 4)))
+
+
+def assert_same_bytes(actual, expected):
+    """For two lists or dicts of arrays."""
+    if isinstance(expected, dict):
+        assert list(actual) == list(expected)
+    else:
+        assert len(actual) == len(expected)
+    for key in expected if isinstance(expected, dict) else range(len(expected)):
+        assert (actual[key].shape, actual[key].dtype) == (expected[key].shape, expected[key].dtype)
+        assert actual[key].tobytes() == expected[key].tobytes(), key
+
+
+def random_inputs(plan, batch=1):
+    random = np.random.default_rng(batch)
+    return [random.random((batch, *port.shape), np.float32) for port in plan.inputs]
+
+
+def assert_matches_reference(program, plan, inputs):
+    reference = ReferenceProgram(plan)
+    assert_same_bytes(program.trace(inputs), reference.trace(inputs))
+    assert_same_bytes(program.run(inputs), reference.run(inputs))
+
+
+def assert_detects_as_reference(program, plan, pixel_values):
+    """On pictures that shrink, grow and keep their size, with all, some and no anchors kept."""
+    random, size = np.random.default_rng(0), plan.inputs[0].shape[1:]
+    sizes = (size, (1, 1), (35, 200), (3 * size[0], 3 * size[1]), (517, 301))
+    pictures = [random.integers(0, 256, (*each, 3), np.uint8) for each in sizes]
+    everything = Detect(size, pixel_values, 0.0)
+    expected = ReferenceProgram(plan).detect(pictures, everything)
+    assert_same_bytes(program.detect(pictures, everything), expected)
+
+    best = expected[0][:, 4:].max(axis=1)
+    for confidence in (np.sort(best)[-9], 1.0):  # a score equal to the threshold is dropped
+        kept = program.detect(pictures[:1], Detect(size, pixel_values, float(confidence)))
+        assert_same_bytes(kept, [expected[0][best > confidence]])
