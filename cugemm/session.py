@@ -302,15 +302,7 @@ def _is_on_gpu(tensor: Any) -> bool:
 
 
 def _shapes_at(model: Model, imgsz: Any) -> Shapes:
-    shapes = tuple(tuple(port.shape) for port in model.inputs)
-    if imgsz is None:
-        return shapes
-    size = tuple(imgsz) if isinstance(imgsz, list | tuple) else (imgsz, imgsz)
-    if len(size) != 2 or not all(map(_is_count, size)):
-        raise InputError(f"imgsz must be a side such as 640, or (height, width), not {imgsz!r}.")
-    if len(shapes) != 1 or len(shapes[0]) != 3:
-        raise InputError("imgsz is for models whose one input is a picture. Leave it out.")
-    return ((shapes[0][0], *map(int, size)),)
+    return tuple(port.shape for port in model.inputs_at(imgsz))
 
 
 def _chunks(

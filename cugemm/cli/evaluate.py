@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from cugemm.cli.options import PATH, imgsz_option, json_option, kernel_option, threads_option
-from cugemm.cli.outputs import Inputs, writing
+from cugemm.cli.outputs import Inputs, as_csv_text, writing
 from cugemm.cli.terminal import notice, say, say_json, say_table, with_progress
 from cugemm.files import atomic_write
 from cugemm.graph.model import load_model
@@ -85,17 +85,15 @@ def _written_to_csv(results: Iterable[Detections], path: Path) -> Iterator[Detec
             rows = csv.writer(text)
             rows.writerow(_CSV_HEADER)
             for found in results:
-                source = _as_text(str(found.source))
+                source = as_csv_text(str(found.source))
                 rows.writerows(
-                    (source, each.class_id, _as_text(each.name), each.score, *each.box)
+                    (source, each.class_id, as_csv_text(each.name), each.score, *each.box)
                     for each in found
                 )
                 yield found
 
 
-def _as_text(cell: str) -> str:
-    """Spreadsheets would run a cell that starts like a formula."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+_as_text = as_csv_text
 
 
 def _record(scores: Evaluation, names: Sequence[str]) -> dict[str, Any]:

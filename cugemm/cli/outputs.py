@@ -66,6 +66,11 @@ def writing(path: Path) -> Iterator[None]:
         ) from None
 
 
+def as_csv_text(cell: str) -> str:
+    """Spreadsheets would run a cell that starts like a formula."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
 def picture_outputs(pictures: Sequence[Found], output: str | None, inputs: Inputs) -> list[Path]:
     """A path for each labelled picture: `output` if that names a file, else `NAME_pred`."""
     folder = None if output is None else Path(output)
