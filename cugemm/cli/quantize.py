@@ -7,7 +7,8 @@ import click
 from cugemm.cli.options import PATH, imgsz_option
 from cugemm.cli.outputs import Inputs, writing
 from cugemm.cli.terminal import say
-from cugemm.quantize.quantizer import METHODS, quantize_onnx
+from cugemm.quantize.grids import METHODS
+from cugemm.quantize.quantizer import DEFAULT_METHOD, quantize_onnx
 
 
 @click.command()
@@ -24,10 +25,10 @@ from cugemm.quantize.quantizer import METHODS, quantize_onnx
 )
 @click.option(
     "--method",
-    type=click.Choice(METHODS),
-    default=METHODS[0],
+    type=click.Choice(list(METHODS)),
+    default=DEFAULT_METHOD,
     show_default=True,
-    help="How each tensor's range is chosen.",
+    help="How each tensor's range is chosen: for the least squared error, or never to clip.",
 )
 @click.option("--per-tensor", is_flag=True, help="One weight scale per layer, for comparison.")
 @imgsz_option

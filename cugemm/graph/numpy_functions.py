@@ -48,19 +48,22 @@ def _padded(x: np.ndarray, window: Window, fill: float) -> np.ndarray:
     return padded
 
 
-def conv(layer: layers.Conv, x: np.ndarray, residual: np.ndarray | None = None) -> np.ndarray:
-    window, weights = layer.window, layer.float_weights()
-    weights = weights.reshape(len(weights), -1)
-    patches = sliding_window_view(
-        _padded(x, window, 0), (window.reach(0), window.reach(1)), axis=(1, 2)
-    )
+def patches(x: np.ndarray, window: Window) -> np.ndarray:
+    """A view [channels, kernel_height, kernel_width, height, width] of what each window covers."""
+    reaches = (window.reach(0), window.reach(1))
+    covered = sliding_window_view(_padded(x, window, 0), reaches, axis=(1, 2))
     steps = (slice(None, None, step) for step in (1, *window.stride, *window.dilation))
-    patches = patches[tuple(steps)].transpose(0, 3, 4, 1, 2)
-    height, width = patches.shape[3:]
+    return covered[tuple(steps)].transpose(0, 3, 4, 1, 2)
+
+
+def conv(layer: layers.Conv, x: np.ndarray, residual: np.ndarray | None = None) -> np.ndarray:
+    weights = layer.float_weights().reshape(len(layer.weights), -1)
+    covered = patches(x, layer.window)
+    height, width = covered.shape[3:]
     result = np.empty((len(weights), height, width), np.float32)
     rows = -(-max(_BAND_PIXELS, _BAND_ELEMENTS // max(weights.shape)) // width)
     for top in range(0, height, rows):
-        band = weights @ patches[..., top : top + rows, :].reshape(weights.shape[1], -1)
+        band = weights @ covered[..., top : top + rows, :].reshape(weights.shape[1], -1)
         band += layer.bias[:, None]
         _activate_in_place(band, layer.activation)
         result[:, top : top + rows] = band.reshape(len(weights), -1, width)

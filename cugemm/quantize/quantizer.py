@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
 import onnx
+from threadpoolctl import threadpool_limits
 
 from cugemm import __version__
 from cugemm.errors import InputError, ModelError
@@ -17,13 +19,13 @@ from cugemm.graph import layers
 from cugemm.graph.export import to_onnx
 from cugemm.graph.layers import Network
 from cugemm.graph.model import Model, load_model
-from cugemm.quantize.calibration import Calibration, Ranges, calibrate
-from cugemm.quantize.groups import scale_groups
-from cugemm.quantize.rounding import grid_for, quantize_conv
+from cugemm.quantize.calibration import Calibration, calibrate
+from cugemm.quantize.grids import METHODS, choose_grids
+from cugemm.quantize.rounding import quantize_conv
 from cugemm.quantize.samples import Samples, Source, evenly_spread, open_samples
 from cugemm.runtime.lowering import lower
 
-METHODS = ("minmax",)
+DEFAULT_METHOD = "mse"
 DEFAULT_MAX_SAMPLES = 128
 
 
@@ -73,38 +75,41 @@ def _report(model: Model, samples: Samples, calibration: Calibration) -> None:
         print(line if line.isprintable() else ascii(line), file=sys.stderr)
 
 
-def _with_pixel_range(model: Model, ranges: Ranges) -> Ranges:
+def _widen_to_pixels(model: Model, calibration: Calibration) -> None:
     """However dark the calibration pictures are, the input's grid must hold every pixel."""
     name = next(layer.output for layer in model.network.layers if isinstance(layer, layers.Input))
-    low, high = ranges[name]
+    found = calibration.distributions[name]
+    low, high = found.low, found.high
     darkest, brightest = float(model.pixel_values.min()), float(model.pixel_values.max())
     if high - low > 16 * (brightest - darkest):
         raise InputError(
             f"The calibration data runs from {low:g} to {high:g}, but this detector takes pixels "
             f"from {darkest:g} to {brightest:g}. Scale the data, or calibrate on the pictures."
         )
-    return {**ranges, name: (min(low, darkest), max(high, brightest))}
+    widened = replace(found, low=min(low, darkest), high=max(high, brightest))
+    calibration.distributions[name] = widened
 
 
-def _quantized(network: Network, ranges: Ranges, per_tensor: bool) -> Network:
-    grids = {}
-    for group in scale_groups(network):
-        lows, highs = zip(*(ranges[name] for name in group if name in ranges), strict=True)
-        grids.update(dict.fromkeys(group, grid_for(min(lows), max(highs))))
-    rounded = tuple(
-        quantize_conv(layer, grids[layer.inputs[0]], per_tensor)
-        if isinstance(layer, layers.Conv)
-        else layer
-        for layer in network.layers
-    )
-    return replace(network, layers=rounded, grids=grids)
+def _quantized(network: Network, found: Calibration, method: str, per_tensor: bool) -> Network:
+    grids = choose_grids(network, found.distributions, method)
+
+    def rounded(layer: layers.Layer) -> layers.Layer:
+        if not isinstance(layer, layers.Conv):
+            return layer
+        none = np.empty((0, layer.weights[0].size), np.float32)
+        patches = np.concatenate([none, *found.patches.get(layer.output, ())])
+        return quantize_conv(layer, grids[layer.inputs[0]], patches, per_tensor)
+
+    # BLAS's sums depend on its number of threads, and the file must not.
+    with threadpool_limits(1, "blas"):
+        return replace(network, layers=tuple(map(rounded, network.layers)), grids=grids)
 
 
 def quantize_onnx(
     model_path: str | os.PathLike[str],
     calibration: Source,
     *,
-    method: str = "minmax",
+    method: str = DEFAULT_METHOD,
     per_tensor: bool = False,
     imgsz: int | Sequence[int] | None = None,
     max_samples: int = DEFAULT_MAX_SAMPLES,
@@ -132,9 +137,8 @@ def quantize_onnx(
         indices = evenly_spread(samples.count, max_samples)
         with _progress_bar(len(indices), progress) as advance:
             found = calibrate(model.network, samples, indices, advance)
-    ranges = found.ranges
     if samples.noun == "pictures" or model.task == "detect":
-        ranges = _with_pixel_range(model, ranges)
+        _widen_to_pixels(model, found)
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     provenance = {
@@ -146,7 +150,7 @@ def quantize_onnx(
     }
     model = replace(
         model,
-        network=_quantized(model.network, ranges, per_tensor),
+        network=_quantized(model.network, found, method, per_tensor),
         metadata=replace(model.metadata, provenance=provenance),
     )
     lower(model, shapes)  # never write what could not be run

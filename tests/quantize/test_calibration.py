@@ -19,10 +19,10 @@ def quantized_graph(model, source, **options):
     return cugemm.quantize_onnx(model, source, **options, progress=False).proto.graph
 
 
-def test_ranges_are_those_that_onnx_runtime_sees(float_detector):
+def test_distributions_are_those_that_onnx_runtime_sees(float_detector):
     model, x = load_model(float_detector), noise(3, 3, 64, 64)
     with open_samples(x, model) as samples:
-        ranges = calibrate(model.network, samples, range(3), lambda: None).ranges
+        ranges = calibrate(model.network, samples, range(3), lambda: None).distributions
     proto = onnx.load(float_detector)
     for name in ranges:
         proto.graph.output.add(name=name)
@@ -30,7 +30,10 @@ def test_ranges_are_those_that_onnx_runtime_sees(float_detector):
     tensors = {name: np.stack([run[name] for run in runs]) for name in ranges}
     assert len(ranges) == 64
     for name, found in ranges.items():
-        assert found == pytest.approx((tensors[name].min(), tensors[name].max()), abs=1e-3)
+        values, (middles, counts) = tensors[name], found.histogram()
+        assert (found.low, found.high) == pytest.approx((values.min(), values.max()), abs=1e-3)
+        assert counts.sum() == values.size
+        assert np.average(middles**2, weights=counts) == pytest.approx((values**2).mean(), rel=0.03)
 
 
 def test_every_kind_of_source_gives_the_same_file(float_detector, calibration, tmp_path):
@@ -52,8 +55,9 @@ def test_samples_are_spread_over_the_whole_source():
 
 
 def test_memory_does_not_grow_with_the_samples(tmp_path):
-    model = saved(parsed("y = Relu(x)", "(float[1, 4, 64, 64] x) => (float[n] y)"), tmp_path)
-    np.save(path := tmp_path / "samples.npy", noise(200, 4, 64, 64))
+    body = "w = Constant<value = float[1, 4, 1, 1] {1, 2, 3, 4}>() y = Conv(x, w)"
+    model = saved(parsed(body, "(float[1, 4, 96, 96] x) => (float[n] y)"), tmp_path)
+    np.save(path := tmp_path / "samples.npy", noise(200, 4, 96, 96))
     quantized_graph(model, path, max_samples=1)  # whatever is imported on first use
     tracemalloc.start()
     try:

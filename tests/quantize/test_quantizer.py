@@ -15,7 +15,6 @@ from cugemm.graph import layers
 from cugemm.graph.builder import Builder
 from cugemm.graph.model import load_model
 from cugemm.quantize.groups import scale_groups
-from cugemm.quantize.rounding import grid_for
 from tests.graph.oracle import (
     assert_close,
     assert_layers_within_one_step,
@@ -51,7 +50,7 @@ def test_the_file_is_standard_and_describes_itself(float_detector, int8_detector
         "provenance": {
             "cugemm": cugemm.__version__,
             "source_sha256": hashlib.sha256(float_detector.read_bytes()).hexdigest(),
-            "method": "minmax",
+            "method": "mse",
             "weights": "per-channel",
             "samples": 4,
         },
@@ -77,9 +76,7 @@ def test_the_same_inputs_give_the_same_bytes(float_detector, calibration, int8_d
 
 
 @pytest.mark.parametrize("per_tensor", [False, True])
-def test_weights_fill_int8_and_err_by_half_a_step(
-    float_detector, calibration, per_tensor, tmp_path
-):
+def test_weights_fill_int8(float_detector, calibration, per_tensor, tmp_path):
     path = saved(quantize(float_detector, calibration, per_tensor=per_tensor).proto, tmp_path)
     networks = (load_model(each).network for each in (float_detector, path))
     pairs = zip(*(network.layers for network in networks), strict=True)
@@ -87,10 +84,10 @@ def test_weights_fill_int8_and_err_by_half_a_step(
     assert len(convs) == 63
     for exact, rounded in convs:
         peaks = np.abs(rounded.weights.astype(int)).max(axis=(1, 2, 3))
-        assert (peaks.max() if per_tensor else peaks.min()) == 127
+        assert (peaks.max() if per_tensor else peaks.min()) > 120
         assert (len(set(rounded.weight_scale)) == 1) == per_tensor
-        errors = np.abs(rounded.float_weights() - exact.weights).max(axis=(1, 2, 3))
-        assert (errors <= 0.5001 * rounded.weight_scale).all()
+        errors = np.abs(rounded.float_weights() - exact.weights).mean(axis=(1, 2, 3))
+        assert (errors < rounded.weight_scale).all()
     assert_layers_within_one_step(path, [noise(1, 3, 64, 64)])
 
 
@@ -110,15 +107,6 @@ def test_every_pixel_stays_exact_after_calibrating_on_dark_input(float_detector,
     x = [pixels / np.float32(255)]
     stored = reference_program(path, x).trace(x)["images"]
     np.testing.assert_array_equal(stored, pixels[0].transpose(1, 2, 0))
-
-
-def test_a_grid_spans_its_range():
-    for low, high in np.sort(np.random.default_rng(0).normal(size=(200, 2)) * 10):
-        grid = grid_for(low, high)
-        assert 0 <= grid.zero_point <= 255
-        assert low / grid.scale + grid.zero_point >= -0.5
-        assert high / grid.scale + grid.zero_point <= 255.5
-        assert grid.scale * 255 <= 1.01 * (max(high, 0) - min(low, 0))
 
 
 def two_convs(weights, bias, weight_scale=None):
