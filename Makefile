@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test lint
+.PHONY: test lint gpu-check
 
 test: .venv/.installed
 	$(BIN)/python -m pytest
@@ -11,6 +11,10 @@ lint: .venv/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Installs nothing: it uses the Python that already has CuPy. docs/gpu-check.md lists its OPTIONS.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(OPTIONS)
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
