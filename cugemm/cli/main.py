@@ -18,6 +18,7 @@ _COMMANDS = {
     "quantize": "quantize",
     "eval": "evaluate",
     "selftest": "selftest",
+    "sweep": "sweep",
     "doctor": "doctor",
 }
 _SETTINGS: dict[str, Any] = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
