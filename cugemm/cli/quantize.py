@@ -7,6 +7,7 @@ import click
 from cugemm.cli.options import PATH, imgsz_option
 from cugemm.cli.outputs import Inputs, writing
 from cugemm.cli.terminal import say
+from cugemm.errors import InputError
 from cugemm.quantize.grids import METHODS
 from cugemm.quantize.quantizer import DEFAULT_METHOD, quantize_onnx
 
@@ -43,6 +44,8 @@ def quantize(
     """Turn a float ONNX model into a standard INT8 (QDQ) ONNX file."""
     output = output or model_path.parent / f"{model_path.stem}.int8.onnx"
     Inputs([model_path, calib]).check_output(output, [".onnx"])
+    if output.suffix.lower() != ".onnx":
+        raise InputError(f"-o {output} does not name a model file. Give a name that ends in .onnx.")
     quantized = quantize_onnx(model_path, calib, method=method, per_tensor=per_tensor, imgsz=imgsz)
     with writing(output):
         quantized.save(output)

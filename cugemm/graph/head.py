@@ -5,6 +5,7 @@ are run on random logits, and accepted only if they give what our own decoder gi
 """
 
 import math
+import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
@@ -87,7 +88,7 @@ def _try_out(
     tail: Tail, producers: Mapping[str, Layer], shapes: Mapping[str, layers.Shape]
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """Random logits [batch, channels, height, width], and the tail's output for them."""
-    generator = np.random.default_rng(0)
+    generator = random.Random(0)  # importing numpy.random would slow every start-up
     logits: dict[str, np.ndarray] = {}
 
     def fill(name: str, batch: int) -> np.ndarray:
@@ -95,8 +96,12 @@ def _try_out(
         if isinstance(layer, layers.Concat):  # many exports join boxes and scores per level
             return np.concatenate([fill(part, batch) for part in layer.inputs], axis=1)
         if name not in logits:
-            evaluators.check_size((batch, *shapes[name]))
-            logits[name] = generator.random((batch, *shapes[name]), np.float32) * 12 - 6
+            shape = (batch, *shapes[name])
+            evaluators.check_size(shape)
+            # One plane at a time: `randbytes` takes less than 256 MiB.
+            planes = (generator.randbytes(math.prod(shape[2:])) for _ in np.ndindex(shape[:2]))
+            steps = np.frombuffer(b"".join(planes), np.int8).reshape(shape)
+            logits[name] = steps * np.float32(6 / 128)
         return logits[name]
 
     values = {**tail.constants, **{key: fill(x.name, x.shape[0]) for key, x in tail.maps.items()}}

@@ -121,7 +121,7 @@ def _input_shapes(graph: Graph, defaults: Shape) -> dict[str, Shape]:
         if len(declared) != 4 or declared[1] is None:
             raise ModelError(
                 f"its input {name!r} is not [batch, channels, height, width] with a fixed number "
-                "of channels, the only form that cugemm runs."
+                "of channels. Export it in that layout."
             )
         filled = (defaults[0], declared[1], *defaults[1:])
         shapes[name] = tuple(given or other for given, other in zip(declared, filled, strict=True))

@@ -58,11 +58,16 @@ def _progress_bar(total: int, shown: bool) -> Iterator[Callable[[], None]]:
     from rich.progress import MofNCompleteColumn, Progress
 
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(
-        *columns, console=Console(stderr=True), disable=not shown, redirect_stdout=False
-    ) as bar:
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, disable=not shown, redirect_stdout=False) as bar:
         task = bar.add_task("Calibrating", total=total)
-        yield lambda: bar.advance(task)
+        try:
+            yield lambda: bar.advance(task)
+        except Exception:
+            # The error is the only line left: a terminal erases the bar, and a log never gets it.
+            bar.live.transient = True
+            console.quiet = not console.is_interactive
+            raise
 
 
 def _report(model: Model, samples: Samples, calibration: Calibration) -> None:
@@ -105,6 +110,19 @@ def _quantized(network: Network, found: Calibration, method: str, per_tensor: bo
         return replace(network, layers=tuple(map(rounded, network.layers)), grids=grids)
 
 
+def _provenance(source: Path, method: str, per_tensor: bool, samples: int) -> dict[str, object]:
+    """No path and no date, so that the same inputs give the same file."""
+    with source.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return {
+        "cugemm": __version__,
+        "source_sha256": digest,
+        "method": method,
+        "weights": "per-tensor" if per_tensor else "per-channel",
+        "samples": samples,
+    }
+
+
 def quantize_onnx(
     model_path: str | os.PathLike[str],
     calibration: Source,
@@ -137,23 +155,15 @@ def quantize_onnx(
         indices = evenly_spread(samples.count, max_samples)
         with _progress_bar(len(indices), progress) as advance:
             found = calibrate(model.network, samples, indices, advance)
-    if samples.noun == "pictures" or model.task == "detect":
-        _widen_to_pixels(model, found)
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    provenance = {
-        "cugemm": __version__,
-        "source_sha256": digest,
-        "method": method,
-        "weights": "per-tensor" if per_tensor else "per-channel",
-        "samples": found.used,
-    }
-    model = replace(
-        model,
-        network=_quantized(model.network, found, method, per_tensor),
-        metadata=replace(model.metadata, provenance=provenance),
-    )
-    lower(model, shapes)  # never write what could not be run
+            if samples.noun == "pictures" or model.task == "detect":
+                _widen_to_pixels(model, found)
+            provenance = _provenance(path, method, per_tensor, found.used)
+            model = replace(
+                model,
+                network=_quantized(model.network, found, method, per_tensor),
+                metadata=replace(model.metadata, provenance=provenance),
+            )
+            lower(model, shapes)  # never write what could not be run
     if progress:
         _report(model, samples, found)
     skipped = tuple(found.skipped)

@@ -18,7 +18,7 @@ from cugemm.graph.model import Model
 from cugemm.plan import Port
 from cugemm.runtime.program import picture_tensor
 from cugemm.tasks.datasets import load_dataset
-from cugemm.tasks.pictures import find_pictures, load_picture
+from cugemm.tasks.pictures import SUFFIXES, find_pictures, load_picture
 
 Source = str | os.PathLike[str] | np.ndarray
 Sample = dict[str, np.ndarray]
@@ -144,6 +144,8 @@ def _pictures(path: Path, model: Model) -> Samples:
             "Calibrate it on a .npy or .npz file of its inputs."
         )
     is_dataset = path.suffix.lower() in (".yaml", ".yml")
+    if path.is_file() and not (is_dataset or path.suffix.lower() in SUFFIXES):
+        raise InputError(f"{path}: cannot calibrate on this kind of file. {_SOURCES}")
     pictures = load_dataset(path, "train").pictures if is_dataset else find_pictures(path)
     port = model.inputs[0]
 

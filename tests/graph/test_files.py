@@ -167,4 +167,5 @@ def test_loading_and_lowering_import_nothing_heavy(detector, tmp_path):
     command = [sys.executable, "-c", script, with_metadata(detector, tmp_path)]
     modules = set(subprocess.check_output(command, text=True).split())
     heavy = {"onnx.reference", "onnxruntime", "numba", "rich", "yaml", "cugemm.quantize"}
+    heavy.add("numpy.random")
     assert "onnx" in modules and not modules & heavy

@@ -75,7 +75,7 @@ def test_a_bad_picture_is_named_and_skipped(float_detector, calibration, tmp_pat
     result = cugemm.quantize_onnx(float_detector, folder)
     assert (result.samples, result.available, len(result.skipped)) == (4, 5, 1)
     output = capsys.readouterr()
-    assert not output.out
+    assert not output.out and "5/5" in output.err
     assert "cut.png" in output.err and "Calibrated on 4 of 5 pictures" in output.err
 
 
@@ -92,7 +92,8 @@ BAD_SOURCES = {
     "nowhere.npy": (lambda path: None, "No such file"),
     "nowhere.yaml": (lambda path: None, "No such file"),
     "empty": (lambda path: path.mkdir(), "no pictures in this folder"),
-    "clip.mp4": (lambda path: path.write_bytes(b"\0\0\0 ftypisom"), "not a picture"),
+    "clip.mp4": (lambda path: path.write_bytes(b"\0\0\0 ftypisom"), "Give a folder"),
+    "cut.jpg": (lambda path: path.write_bytes(b"\xff\xd8"), "No calibration picture"),
     "text.npy": (lambda path: path.write_text("1, 2, 3"), "holds no NumPy arrays"),
     "text.npz": (lambda path: path.write_text("1, 2, 3"), "holds no NumPy arrays"),
     "cut.npy": (write_cut_array, "cut short"),
@@ -107,10 +108,11 @@ BAD_SOURCES = {
 
 
 @pytest.mark.parametrize("name", BAD_SOURCES)
-def test_a_bad_source_is_refused_in_one_line(name, float_detector, tmp_path):
+def test_a_bad_source_is_refused_in_one_line(name, float_detector, tmp_path, capsys):
     write, message = BAD_SOURCES[name]
     write(tmp_path / name)
-    assert message in refusal(quantized_graph, float_detector, tmp_path / name)
+    assert message in refusal(cugemm.quantize_onnx, float_detector, tmp_path / name)
+    assert capsys.readouterr() == ("", "")  # not even the progress bar
 
 
 def test_pictures_cannot_calibrate_a_model_that_takes_none(calibration, tmp_path):

@@ -11,6 +11,7 @@ from onnx import numpy_helper
 from threadpoolctl import threadpool_limits
 
 import cugemm
+from cugemm.cli.quantize import quantize as quantize_command
 from cugemm.graph import layers
 from cugemm.graph.builder import Builder
 from cugemm.graph.model import load_model
@@ -168,3 +169,10 @@ def test_no_input_is_overwritten_under_any_name(float_detector, tmp_path):
         assert "never overwritten" in refusal(quantized.save, path)
     assert "Save somewhere else" in refusal(quantized.save, model / "inside.onnx")
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize("output", ["results/", "model.jpg"])
+def test_the_command_writes_only_onnx_files(output, float_detector, calibration, tmp_path):
+    arguments = [str(float_detector), "--calib", str(calibration), "-o", f"{tmp_path}/{output}"]
+    assert "ends in .onnx" in refusal(quantize_command.main, arguments)
+    assert not any(tmp_path.iterdir())
