@@ -91,6 +91,10 @@ class View:
         return (self.buffer.height, self.buffer.width, self.channels)
 
     @property
+    def pixels(self) -> int:
+        return self.buffer.height * self.buffer.width
+
+    @property
     def dtype(self) -> np.dtype:
         return self.buffer.dtype
 

@@ -13,60 +13,50 @@ from cugemm.kernels.constants import (
     SILU_LIMIT,
     SILU_POLYNOMIAL,
 )
+from cugemm.kernels.cpu.shortcuts import in_step, limited_size, positive_part
 from cugemm.kernels.cpu.target import inlined
-from cugemm.kernels.cpu.vector import (
-    fma,
-    if_greater,
-    in_step,
-    maximum,
-    minimum,
-    negate,
-    reinterpret,
-)
+from cugemm.kernels.cpu.vector import fma, if_greater, maximum, negate, reinterpret
 
 # Adding this rounds a float of size below 2^22 to an integer, ties to even, in its low bits.
 _ROUNDER = np.float32(1.5 * 2**23)
 _ROUNDER_BITS = int(_ROUNDER.view(np.int32))
-_SILU_LIMIT_BITS = int(SILU_LIMIT.view(np.int32))
 _SIGN_BIT = -(2**31)
 
 
-@inlined
-def polynomial(coefficients: np.ndarray, x: Any) -> Any:
-    value = in_step(fma(x, coefficients[0], coefficients[1]))
-    for index in range(2, len(coefficients)):
-        value = in_step(fma(value, x, coefficients[index]))
-    return value
+def _polynomial(coefficients: np.ndarray) -> Any:
+    """Horner's rule, unrolled."""
+    highest, last = coefficients[0], coefficients[-1]
+    if len(coefficients) == 2:
+        return inlined(lambda x: in_step(fma(x, highest, last)))
+    rest = _polynomial(coefficients[:-1])
+    return inlined(lambda x: in_step(fma(rest(x), x, last)))
 
 
-@inlined
-def relu(x: Any) -> Any:
-    # Comparing floats by their bits leaves the multiply pipes to the polynomial.
-    return reinterpret(maximum(reinterpret(x, int32), 0), float32)
+_silu_root, _exp_mantissa = _polynomial(SILU_POLYNOMIAL), _polynomial(EXP_POLYNOMIAL)
 
 
 @inlined
 def silu(x: Any) -> Any:
-    size = reinterpret(minimum(reinterpret(x, int32) & ~_SIGN_BIT, _SILU_LIMIT_BITS), float32)
-    root = polynomial(SILU_POLYNOMIAL, size)
+    size = in_step(limited_size(x, SILU_LIMIT))
+    root = _silu_root(size)
     square = in_step(root * root)
-    return fma(negate(size), in_step(square * square), relu(x))
+    return in_step(fma(negate(size), in_step(square * square), positive_part(x)))
 
 
 @inlined
-def quantize(x: Any, inverse_step: Any, zero_point: Any) -> Any:
-    """To int32 lanes of 0 to 255. `x` is not NaN."""
+def count_steps(x: Any, inverse_step: Any, zero_point: Any) -> Any:
+    """`quantize` to int32 lanes, less the final cap of 255. `x` is not NaN."""
     # Beyond 2^22 the bits no longer count steps, but they stay on the right side of the clamp.
-    bits = reinterpret(x * inverse_step + _ROUNDER, int32)
+    bits = reinterpret(in_step(in_step(x * inverse_step) + _ROUNDER), int32)
     lowest = _ROUNDER_BITS - zero_point
-    return minimum(maximum(maximum(bits, lowest) - lowest, 0), 255)
+    return in_step(maximum(bits, lowest)) - lowest
 
 
 @inlined
 def exp_negative(x: Any) -> Any:
     x = maximum(x, EXP_FLOOR)
     rounded = x * LOG2_E + _ROUNDER
-    mantissa = polynomial(EXP_POLYNOMIAL, fma(rounded - _ROUNDER, -LN_2, x))
+    mantissa = _exp_mantissa(fma(rounded - _ROUNDER, -LN_2, x))
     return reinterpret(reinterpret(mantissa, int32) + (reinterpret(rounded, int32) << 23), float32)
 
 

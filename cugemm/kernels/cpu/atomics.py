@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from cugemm.kernels.cpu.vector import INT32, pointer, primitive
+from cugemm.kernels.cpu.emitting import INT32, pointer, primitive
 
 _INT64 = ir.IntType(64)
 

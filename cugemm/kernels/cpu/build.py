@@ -10,22 +10,33 @@ import llvmlite.binding as llvm
 import numba
 
 from cugemm.kernels.cpu import schedule
-from cugemm.kernels.cpu.dot import DEFERRED
+from cugemm.kernels.cpu.emitting import DEFERRED
 from cugemm.kernels.cpu.isa import target_machine
 from cugemm.kernels.cpu.library import ENTRY_POINT
 from cugemm.kernels.cpu.target import ISA
 
+# Numba's functions first take a place for their result and one for an exception. Its own C wrapper
+# would call into its runtime to report the exception, and no kernel raises any.
+_ENTRY = """
+define void @{entry}(i64 %a, i64 %b, i64 %c, i64 %d) {{
+  %result = alloca ptr
+  %exception = alloca ptr
+  call i32 @"{work}"(ptr %result, ptr %exception, i64 %a, i64 %b, i64 %c, i64 %d)
+  ret void
+}}
+"""
+
 
 def build() -> bytes:
-    signature = numba.void(*[numba.int64] * 4)
-    entry = numba.cfunc(signature, error_model="numpy", _nrt=False)(schedule.work)
-    module = llvm.parse_assembly(entry.inspect_llvm().replace(DEFERRED, ""))
+    arguments = (numba.int64,) * 4
+    schedule.work.compile(arguments)
+    work = schedule.work.overloads[arguments].fndesc.mangled_name
+    source = schedule.work.inspect_llvm(arguments).replace(DEFERRED, "")
+    module = llvm.parse_assembly(source + _ENTRY.format(entry=ENTRY_POINT, work=work))
     machine = target_machine(ISA)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     for value in (*module.functions, *module.global_variables):
-        if value.name == entry.native_name:
-            value.name = ENTRY_POINT
-        elif not value.is_declaration:
+        if value.name != ENTRY_POINT and not value.is_declaration:
             value.linkage = "internal"
     # Merged into one function, the kernels would compete for its registers.
     for function in module.functions:
@@ -36,7 +47,7 @@ def build() -> bytes:
     llvm.set_option("cugemm", "-unroll-runtime=false")  # most loops here take few turns
     options = llvm.create_pipeline_tuning_options(speed_level=3)
     # The kernels spell out their vectors and their unrolling; only the plain loops need help.
-    options.loop_vectorization = ISA.dot == "loops"
+    options.loop_vectorization = ISA.byte_dot == "loops"
     options.slp_vectorization = False
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)

@@ -10,19 +10,10 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from cugemm.kernels.cpu.vector import barrier, call
-
-# Numba compiles for the machine it runs on, and would abort at another's instruction. So it sees
-# ordinary calls under this prefix, which the build removes before compiling for the real target.
-DEFERRED = "cugemm.deferred."
+from cugemm.kernels.cpu.emitting import barrier, instruction
 
 Steps = Iterable[tuple[Any, list[Any]]]
 Dot = Callable[[Any, list[Any], Steps], list[Any]]
-
-
-def _instruction(builder: Any, name: str, result: Any, *values: Any) -> Any:
-    llvm.add_symbol(DEFERRED + name, 1)  # satisfies Numba's linker; that copy is never run
-    return call(builder, DEFERRED + name, result, *values)
 
 
 def _as(builder: Any, bits: int, *values: Any) -> list[Any]:
@@ -45,7 +36,7 @@ def _each(dot: Callable[[Any, Any, Any, Any], Any]) -> Dot:
 def _vpmaddwd(builder: Any, total: Any, activations: Any, weights: Any) -> Any:
     """int16 by int16."""
     words = _as(builder, 16, activations, weights)
-    sums = _instruction(builder, "llvm.x86.avx2.pmadd.wd", total.type, *words)
+    sums = instruction(builder, "llvm.x86.avx2.pmadd.wd", total.type, *words)
     # Left alone, LLVM regroups the additions, which takes more registers than AVX2 has.
     return barrier(builder, [builder.add(total, sums)])[0]
 
@@ -57,19 +48,22 @@ def _vpmaddubsw(builder: Any, totals: list[Any], steps: Steps) -> list[Any]:
     for activations, weights in steps:
         for index, column in enumerate(weights):
             operands = _as(builder, 8, activations, column)
-            sums = _instruction(builder, "llvm.x86.avx2.pmadd.ub.sw", words, *operands)
+            sums = instruction(builder, "llvm.x86.avx2.pmadd.ub.sw", words, *operands)
             partials[index] = builder.add(partials[index], sums)
         partials = barrier(builder, partials)
     ones = totals[0].type(0x10001)
     return [_vpmaddwd(builder, t, ones, part) for t, part in zip(totals, partials, strict=True)]
 
 
-def _vpdpbusd(builder: Any, total: Any, activations: Any, weights: Any) -> Any:
-    """uint8 by int8."""
-    # LLVM 22 retyped these operands from int32 to bytes.
-    operands = _as(builder, 8 if llvm.llvm_version_info[0] >= 22 else 32, activations, weights)
-    name = f"llvm.x86.avx512.vpdpbusd.{32 * total.type.count}"
-    return _instruction(builder, name, total.type, total, *operands)
+def _vnni(mnemonic: str, bits: int) -> Dot:
+    def dot(builder: Any, total: Any, activations: Any, weights: Any) -> Any:
+        # LLVM 22 retyped these operands from int32 to what they hold.
+        lane_bits = bits if llvm.llvm_version_info[0] >= 22 else 32
+        operands = _as(builder, lane_bits, activations, weights)
+        name = f"llvm.x86.avx512.{mnemonic}.{32 * total.type.count}"
+        return instruction(builder, name, total.type, total, *operands)
+
+    return _each(dot)
 
 
 def _sdot(builder: Any, total: Any, activations: Any, weights: Any) -> Any:
@@ -77,22 +71,29 @@ def _sdot(builder: Any, total: Any, activations: Any, weights: Any) -> Any:
     unsigned, weights = _as(builder, 8, activations, weights)
     signed = builder.xor(unsigned, unsigned.type(-128))
     name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
-    return _instruction(builder, name, total.type, total, weights, signed)
+    return instruction(builder, name, total.type, total, weights, signed)
 
 
-def _portable(builder: Any, total: Any, activations: Any, weights: Any) -> Any:
-    """uint8 by int8, for any target."""
-    for shift in (total.type(bits) for bits in (24, 16, 8, 0)):
-        unsigned = builder.lshr(builder.shl(activations, shift), total.type(24))
-        signed = builder.ashr(builder.shl(weights, shift), total.type(24))
-        total = builder.add(total, builder.mul(unsigned, signed))
-    return total
+def _portable(bits: int) -> Dot:
+    """uint8 by int8, or int16 by int16, for any target."""
+
+    def dot(builder: Any, total: Any, activations: Any, weights: Any) -> Any:
+        extend, down = builder.lshr if bits == 8 else builder.ashr, total.type(32 - bits)
+        for up in map(total.type, range(0, 32, bits)):
+            left = extend(builder.shl(activations, up), down)
+            right = builder.ashr(builder.shl(weights, up), down)
+            total = builder.add(total, builder.mul(left, right))
+        return total
+
+    return _each(dot)
 
 
 DOTS: dict[str, Dot] = {
     "vpmaddwd": _each(_vpmaddwd),
     "vpmaddubsw": _vpmaddubsw,
-    "vpdpbusd": _each(_vpdpbusd),
+    "vpdpbusd": _vnni("vpdpbusd", 8),
+    "vpdpwssd": _vnni("vpdpwssd", 16),
     "sdot": _each(_sdot),
-    "portable": _each(_portable),
+    "portable bytes": _portable(8),
+    "portable words": _portable(16),
 }

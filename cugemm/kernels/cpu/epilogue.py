@@ -2,81 +2,99 @@
 
 from typing import Any
 
-from numba import float32, int32, uint8
+from numba import float32, int32
 
-from cugemm.kernels.cpu.arithmetic import quantize, relu, silu
-from cugemm.kernels.cpu.memory import BYTES
+from cugemm.kernels.cpu.arithmetic import count_steps, silu
+from cugemm.kernels.cpu.memory import BYTES, gatherer, load, store
 from cugemm.kernels.cpu.parameters import CHANNELS, PIXELS_OFFSET, SUMS_ROW_BYTES
-from cugemm.kernels.cpu.target import inlined, kernel
-from cugemm.kernels.cpu.vector import Vector, convert, fma, halves, join, load, store
+from cugemm.kernels.cpu.shortcuts import cap_to_bytes, in_step, positive_part
+from cugemm.kernels.cpu.target import ISA, inlined, kernel
+from cugemm.kernels.cpu.vector import (
+    Vector,
+    convert,
+    fma,
+    if_greater,
+    lane_numbers,
+    picker,
+    runs_of_16,
+)
 from cugemm.plan import Activation
 
 INTEGERS = Vector(int32, 16)
 _FLOATS = Vector(float32, 16)
-_TWO_PIXELS = Vector(int32, 32)
 _CHANNELS_BYTES = CHANNELS.itemsize
 _SCALE, _BIAS, _INVERSE_STEP, _ZERO_POINT = range(0, _CHANNELS_BYTES, 64)
 
+# As many pixels at once as there are registers for, to cover the arithmetic's latency.
+_PIXELS = 8 if ISA.lanes == 16 else 2
+_SUMS = Vector(int32, 16 * _PIXELS)
+_repeat = picker(list(range(16)) * _PIXELS)
+_gather_pixels = gatherer(BYTES, _PIXELS)
+
 
 @inlined
-def channel_numbers(step: Any, channel: int) -> int:
-    return step.channel_table + (channel >> 4) * _CHANNELS_BYTES
-
-
-@inlined
-def _twice(kind: Any, address: int) -> Any:
+def _for_each_pixel(kind: Any, address: int) -> Any:
     value = load(kind, address)
-    return join(value, value)
+    return _repeat(value, value)
 
 
 @inlined
 def number_pixels(scratch: int, first: int, count: int) -> None:
     """Note that the block's sums belong to `count` consecutive target pixels."""
-    for index in range(count):
-        store(scratch + PIXELS_OFFSET + 4 * index, int32(first + index))
-    store(scratch + PIXELS_OFFSET + 4 * count, int32(-1))
+    for start in range(0, count, 16):
+        rows = lane_numbers(INTEGERS) + start
+        store(scratch + PIXELS_OFFSET + 4 * start, if_greater(count, rows, rows + first, -1))
 
 
 @kernel
 def finish(step: Any, sums: int, pixels: int, count: int, channel: int) -> None:
     """Twin of reference.epilogue, for int32 [count, 16] sums that include their offset.
 
-    `pixels` lists where each row goes; rows with a negative entry, which may follow an odd
-    count, are dropped.
+    `pixels` lists where each row goes, up to a multiple of 16. A negative entry drops its row.
     """
-    numbers = channel_numbers(step, channel)
-    scale, bias = _twice(_FLOATS, numbers + _SCALE), _twice(_FLOATS, numbers + _BIAS)
-    inverse_step = _twice(_FLOATS, numbers + _INVERSE_STEP)
-    zero_point = _twice(INTEGERS, numbers + _ZERO_POINT)
+    numbers = step.channel_table + (channel >> 4) * _CHANNELS_BYTES
+    scale = _for_each_pixel(_FLOATS, numbers + _SCALE)
+    bias = _for_each_pixel(_FLOATS, numbers + _BIAS)
+    inverse_step = _for_each_pixel(_FLOATS, numbers + _INVERSE_STEP)
+    zero_point = _for_each_pixel(INTEGERS, numbers + _ZERO_POINT)
     activation, wide = step.activation, step.target_is_float
     target, stride = step.target + channel * (4 if wide else 1), step.target_stride
     residual, residual_stride = step.residual, step.residual_stride
     residual_scale, residual_zero_point = step.residual_scale, step.residual_zero_point
 
-    for row in range(0, count, 2):
-        first, second = load(int32, pixels + 4 * row), load(int32, pixels + 4 * row + 4)
-        x = fma(convert(load(_TWO_PIXELS, sums + row * SUMS_ROW_BYTES), float32), scale, bias)
+    # Each turn starts the next one's sums, so that their latency overlaps its own last steps.
+    upcoming = fma(convert(load(_SUMS, sums), float32), scale, bias)
+    for places in range(pixels, pixels + 4 * count, 4 * _PIXELS):
+        x = upcoming
         if activation == Activation.SILU:
             x = silu(x)
         elif activation == Activation.RELU:
-            x = relu(x)
+            x = positive_part(x)
         if residual:
-            added = join(
-                load(BYTES, residual + channel + max(first, 0) * residual_stride),
-                load(BYTES, residual + channel + max(second, 0) * residual_stride),
-            )
-            x = fma(convert(added, float32) - residual_zero_point, residual_scale, x)
+            added = convert(_gather_pixels(residual + channel, places, residual_stride), float32)
+            x = fma(added - residual_zero_point, residual_scale, x)
+        sums += _PIXELS * SUMS_ROW_BYTES
+        upcoming = fma(in_step(convert(load(_SUMS, sums), float32)), scale, bias)
         if wide:
-            _store_pair(target, stride, first, second, x)
+            _scatter(target, stride, places, runs_of_16(x))
         else:
-            steps = convert(quantize(x, inverse_step, zero_point), uint8)
-            _store_pair(target, stride, first, second, steps)
+            stored = cap_to_bytes(count_steps(x, inverse_step, zero_point))
+            _scatter(target, stride, places, runs_of_16(stored))
 
 
-@inlined
-def _store_pair(target: int, stride: int, first: int, second: int, values: Any) -> None:
-    low, high = halves(values)
-    if first >= 0:
-        store(target + first * stride, low)
-    if second >= 0:
-        store(target + second * stride, high)
+def _scatterer(count: int) -> Any:
+    if not count:
+        return inlined(lambda target, stride, places, rows: None)
+    earlier, last = _scatterer(count - 1), count - 1
+
+    @inlined
+    def scatter(target: int, stride: int, places: int, rows: Any) -> None:
+        earlier(target, stride, places, rows)
+        pixel = load(int32, places + 4 * last)
+        if pixel >= 0:
+            store(target + pixel * stride, rows[last])
+
+    return scatter
+
+
+_scatter = _scatterer(_PIXELS)

@@ -1,150 +1,174 @@
 """Any convolution as a matrix product, one block of pixels at a time.
 
-A block's input patches are gathered into rows of `depth` bytes, unless the source's pixels
-already are those rows.
+Most register tiles read their patches straight from the source, through a table of offsets. Those
+that touch the padding or span two rows are first gathered into rows of `depth` bytes.
 """
 
 from typing import Any
 
-from numba import int16, uint8
+import numba
+from numba import int16, int32, uint8
 
 from cugemm.kernels.cpu.epilogue import finish, number_pixels
-from cugemm.kernels.cpu.memory import BYTES, copy, fill
+from cugemm.kernels.cpu.isa import TILE_ROWS
+from cugemm.kernels.cpu.memory import BYTES, copy, fill, load, record_at, store
 from cugemm.kernels.cpu.parameters import (
-    PEAKS_OFFSET,
     PIXELS_OFFSET,
     STAGE_OFFSET,
     SUMS_OFFSET,
     SUMS_PLANE_BYTES,
     SUMS_ROW_BYTES,
+    TILE,
+    TILES_OFFSET,
 )
 from cugemm.kernels.cpu.target import ISA, inlined, kernel
-from cugemm.kernels.cpu.tile import ROWS, multiplier
-from cugemm.kernels.cpu.vector import convert, largest, load, maximum, splat, store
+from cugemm.kernels.cpu.tile import for_any_width, multiplier
+from cugemm.kernels.cpu.vector import Vector, convert, largest, maximum, splat
 
-_WORDS = ISA.multiplies_words
-_TILE_CHANNELS = ISA.tile_channels
-
-if _WORDS:
-    _multiply_words = multiplier("vpmaddwd", 16, unroll=2)
-    _multiply_fused_1, _multiply_fused_2, _multiply_fused_4 = (
-        multiplier("vpmaddubsw", 16, unroll=4, fused=fused) for fused in (1, 2, 4)
-    )
-else:
-    _multiply_16, _multiply_32, _multiply_48 = (multiplier(ISA.dot, n) for n in (16, 32, 48))
-
-
-@inlined
-def _block_pixels(step: Any, block: int) -> tuple[int, int]:
-    first = block * step.block_size
-    return first, min(step.block_size, step.target_height * step.target_width - first)
-
-
-@inlined
-def _rows(step: Any, first: int, scratch: int) -> tuple[int, int]:
-    """The address of the block's first row of bytes, and the stride."""
-    if step.in_place:
-        return step.source + first * step.source_stride, step.source_stride
-    return scratch + STAGE_OFFSET, step.depth
-
-
-@inlined
-def _word_rows(step: Any, scratch: int) -> int:
-    return scratch + STAGE_OFFSET + (0 if step.in_place else step.block_size * step.depth + 64)
+_MAY_SATURATE = ISA.may_saturate
+_TILE, _TILE_BYTES = numba.from_dtype(TILE), TILE.itemsize
+_STEP = Vector(uint8, 4)
 
 
 @kernel
-def _gather(step: Any, first: int, count: int, rows: int) -> None:
+def _gather(step: Any, y: int, x: int, count: int, rows: int) -> None:
     """im2col. Copies may run on by 15 bytes, so they go in rising order."""
     channels, stride, pad_value = step.source_channels, step.source_stride, step.pad_value
-    height, width, depth = step.source_height, step.source_width, step.depth
+    height, width = step.source_height, step.source_width
     kernel_height, kernel_width = step.kernel_height, step.kernel_width
-    dilation_y, dilation_x, stride_x = step.dilation_y, step.dilation_x, step.stride_x
-    source, pad_left, target_width = step.source, step.pad_left, step.target_width
-    run_bytes, row_bytes = kernel_width * channels, width * stride
+    dilation_y, dilation_x = step.dilation_y, step.dilation_x
+    run_bytes = kernel_width * channels
     taps_touch = stride == channels and dilation_x == 1
-    y, x = divmod(first, target_width)
-    while count > 0:
-        top = y * step.stride_y - step.pad_top
-        rows_inside = top >= 0 and top + (kernel_height - 1) * dilation_y < height
-        end = min(target_width, x + count)
-        for column in range(x, end):
-            left = column * stride_x - pad_left
-            corner = source + top * row_bytes + left * stride
-            if taps_touch and rows_inside and left >= 0 and left + kernel_width <= width:
-                for i in range(kernel_height):
-                    copy(rows + i * run_bytes, corner + i * dilation_y * row_bytes, run_bytes)
+    for _ in range(count):
+        top, left = y * step.stride_y - step.pad_top, x * step.stride_x - step.pad_left
+        for i in range(kernel_height):
+            row = top + i * dilation_y
+            start = step.source + (row * width + left) * stride
+            if not 0 <= row < height:
+                fill(rows, pad_value, run_bytes)
+            elif taps_touch and 0 <= left <= width - kernel_width:
+                copy(rows, start, run_bytes)
             else:
-                for i in range(kernel_height):
-                    for j in range(kernel_width):
-                        down, right = i * dilation_y, j * dilation_x
-                        tap = rows + i * run_bytes + j * channels
-                        if 0 <= top + down < height and 0 <= left + right < width:
-                            copy(tap, corner + down * row_bytes + right * stride, channels)
-                        else:
-                            fill(tap, pad_value, channels)
-            rows += depth
-        count -= end - x
-        y, x = y + 1, 0
+                for j in range(kernel_width):
+                    if 0 <= left + j * dilation_x < width:
+                        copy(rows + j * channels, start + j * dilation_x * stride, channels)
+                    else:
+                        fill(rows + j * channels, pad_value, channels)
+            rows += run_bytes
+        x += 1
+        if x == step.target_width:
+            y, x = y + 1, 0
+
+
+@inlined
+def _peak(tile: Any, depth: int) -> int:
+    corner, pixel_bytes, peaks = tile.corner, tile.pixel_bytes, splat(BYTES, 0)
+    for place in range(tile.offsets, tile.offsets + depth, 16):
+        at = corner + load(int32, place)
+        for row in range(TILE_ROWS):
+            peaks = maximum(peaks, load(BYTES, at + row * pixel_bytes))
+    return largest(peaks)
+
+
+@inlined
+def _widen(kind: Any, run_bytes: int, tile: Any, depth: int, words: int) -> None:
+    corner, pixel_bytes, offsets = tile.corner, tile.pixel_bytes, tile.offsets
+    for k in range(0, depth, run_bytes):
+        at = corner + load(int32, offsets + k)
+        for row in range(TILE_ROWS):
+            store(words + 2 * (row * depth + k), convert(load(kind, at + row * pixel_bytes), int16))
+
+
+@inlined
+def _widen_if_needed(step: Any, tile: Any, words: int) -> None:
+    """Note the tile's largest byte, and move it to int16 if vpmaddubsw could saturate on that."""
+    depth = step.depth
+    if step.source_channels & 15:
+        tile.peak = 255
+        _widen(_STEP, 4, tile, depth, words)
+    else:
+        tile.peak = _peak(tile, depth)
+        if tile.peak <= step.byte_limit:
+            return
+        _widen(BYTES, 16, tile, depth, words)
+    tile.corner = words
 
 
 @kernel
-def _measure_and_widen(step: Any, rows: int, stride: int, count: int, scratch: int) -> None:
-    """Note each tile's largest byte, and copy to int16 those that vpmaddubsw could saturate on."""
-    depth, limit, words = step.depth, step.byte_limit, _word_rows(step, scratch)
-    for tile in range(0, count, ROWS):
-        start = rows + tile * stride
-        peak = uint8(255)
-        if limit >= 0:
-            peaks = splat(BYTES, 0)
-            for k in range(0, depth, 16):
-                for row in range(ROWS):
-                    peaks = maximum(peaks, load(BYTES, start + row * stride + k))
-            peak = largest(peaks)
-        store(scratch + PEAKS_OFFSET + tile, peak)
-        if peak > limit:
-            for row in range(ROWS):
-                for k in range(0, depth, 16):
-                    values = convert(load(BYTES, start + row * stride + k), int16)
-                    store(words + 2 * ((tile + row) * depth + k), values)
-
-
-@kernel
-def stage(step: Any, block: int, scratch: int) -> None:
-    first, count = _block_pixels(step, block)
+def stage(step: Any, first: int, count: int, scratch: int) -> None:
     number_pixels(scratch, first, count)
-    rows, stride = _rows(step, first, scratch)
-    if not step.in_place:
-        _gather(step, first, count, rows)
-    if _WORDS:
-        _measure_and_widen(step, rows, stride, count, scratch)
-
-
-@kernel
-def compute(step: Any, part: Any, block: int, scratch: int) -> None:
-    first, count = _block_pixels(step, block)
-    rows, stride = _rows(step, first, scratch)
-    depth, weights, start = step.depth, part.weights, step.table + 4 * part.channel
-    for tile in range(0, count, ROWS):
-        source, sums = rows + tile * stride, scratch + SUMS_OFFSET + tile * SUMS_ROW_BYTES
-        if _WORDS:
-            # The smaller the activations, the more products fit in int16 before it must widen.
-            peak = load(uint8, scratch + PEAKS_OFFSET + tile)
-            if peak > step.byte_limit:
-                words = _word_rows(step, scratch) + 2 * tile * depth
-                _multiply_words(words, 2 * depth, 8, part.word_weights, depth >> 2, start, sums)
-            elif peak <= part.limit_4:
-                _multiply_fused_4(source, stride, 16, weights, depth >> 4, start, sums)
-            elif peak <= part.limit_2:
-                _multiply_fused_2(source, stride, 16, weights, depth >> 4, start, sums)
-            else:
-                _multiply_fused_1(source, stride, 16, weights, depth >> 4, start, sums)
-        elif _TILE_CHANNELS == 16 or part.channels == 16:
-            _multiply_16(source, stride, 4, weights, depth >> 2, start, sums)
-        elif part.channels == 32:
-            _multiply_32(source, stride, 4, weights, depth >> 2, start, sums)
+    depth, stride, width = step.depth, step.source_stride, step.target_width
+    rows, record = scratch + STAGE_OFFSET, scratch + TILES_OFFSET
+    words = rows + step.block_size * depth + 64
+    y, x = divmod(first, width)
+    for pixel in range(0, count, TILE_ROWS):
+        tile = record_at(_TILE, record)
+        top, left = y * step.stride_y - step.pad_top, x * step.stride_x - step.pad_left
+        if step.pointwise or (0 <= top <= step.last_top and 0 <= left <= step.last_left):
+            tile.corner = step.source + (top * step.source_width + left) * stride
+            tile.pixel_bytes, tile.offsets = step.stride_x * stride, step.tap_offsets
         else:
-            _multiply_48(source, stride, 4, weights, depth >> 2, start, sums)
-    for plane in range(part.channels >> 4):
-        sums = scratch + SUMS_OFFSET + plane * SUMS_PLANE_BYTES
-        finish(step, sums, scratch + PIXELS_OFFSET, count, part.channel + 16 * plane)
+            _gather(step, y, x, min(TILE_ROWS, count - pixel), rows)
+            tile.corner, tile.pixel_bytes, tile.offsets = rows, depth, step.row_offsets
+            rows += TILE_ROWS * depth
+        if _MAY_SATURATE:
+            _widen_if_needed(step, tile, words + 2 * pixel * depth)
+        record += _TILE_BYTES
+        x += TILE_ROWS
+        while x >= width:
+            y, x = y + 1, x - width
+
+
+def _exact_multiplier(channels: int) -> Any:
+    """Make `multiply(step, part, tile, start, sums)`."""
+    if not _MAY_SATURATE:
+        on_bytes = multiplier(ISA.byte_dot, channels, scattered=True)
+
+        @inlined
+        def multiply(step: Any, part: Any, tile: Any, start: int, sums: int) -> None:
+            source = (tile.corner, tile.pixel_bytes, tile.offsets, step.depth)
+            on_bytes(*source, part.weights, 0, start, sums)
+
+        return multiply
+
+    on_words = multiplier(ISA.word_dot, channels, unroll=2)
+    fused_1, fused_2, fused_4 = (
+        multiplier(ISA.byte_dot, channels, unroll=4, fused=fused, scattered=True)
+        for fused in (1, 2, 4)
+    )
+
+    @inlined
+    def multiply_by_peak(step: Any, part: Any, tile: Any, start: int, sums: int) -> None:
+        # The smaller the activations, the more products fit in int16 before it must widen.
+        source = (tile.corner, tile.pixel_bytes, tile.offsets, step.depth)
+        if tile.peak > step.byte_limit:
+            word_bytes = 2 * step.depth
+            on_words(tile.corner, word_bytes, 0, word_bytes, part.word_weights, 0, start, sums)
+        elif tile.peak <= part.limit_4:
+            fused_4(*source, part.weights, 0, start, sums)
+        elif tile.peak <= part.limit_2:
+            fused_2(*source, part.weights, 0, start, sums)
+        else:
+            fused_1(*source, part.weights, 0, start, sums)
+
+    return multiply_by_peak
+
+
+def _computer(channels: int) -> Any:
+    multiply = _exact_multiplier(channels)
+
+    @kernel
+    def compute(step: Any, part: Any, count: int, scratch: int) -> None:
+        record, sums = scratch + TILES_OFFSET, scratch + SUMS_OFFSET
+        start = step.table + 4 * part.channel
+        for pixel in range(0, count, TILE_ROWS):
+            multiply(step, part, record_at(_TILE, record), start, sums + pixel * SUMS_ROW_BYTES)
+            record += _TILE_BYTES
+        for channel in range(part.channel, part.channel + channels, 16):
+            finish(step, sums, scratch + PIXELS_OFFSET, count, channel)
+            sums += SUMS_PLANE_BYTES
+
+    return compute
+
+
+compute = for_any_width(_computer)

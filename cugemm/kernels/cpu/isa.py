@@ -1,34 +1,35 @@
 """The instruction sets that the CPU kernels are built for, and which of them this CPU has."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 import llvmlite.binding as llvm
 
+TILE_ROWS = 5  # pixels in a register tile
+
 
 @dataclass(frozen=True)
 class InstructionSet:
-    """One build of the kernels. They differ only in the dot product and the register tile."""
+    """One build of the kernels. They differ only in the dot products and the register tile."""
 
     name: str
-    dot: str  # a key of dot.DOTS
+    byte_dot: str  # a key of dot.DOTS, for uint8 by int8
+    word_dot: str  # for int16 by int16; empty where that is too slow for Winograd to pay
     lanes: int  # int32 values in a register
-    tile_rows: int  # pixels
     tile_channels: int  # the most output channels at once; narrower tiles step down by 16
     architecture: str = ""  # with `cpu`, empty for a build that targets whatever runs it
     cpu: str = ""
     features: tuple[str, ...] = ()
 
     @property
-    def multiplies_words(self) -> bool:
-        """Whether the only always-exact dot product is on int16, which makes Winograd pay."""
-        return self.dot == "vpmaddwd"
+    def may_saturate(self) -> bool:
+        """Whether the byte dot product is exact only on activations that are small enough."""
+        return self.byte_dot == "vpmaddubsw"
 
     def portable(self) -> "InstructionSet":
-        """The same tiles with the dot product spelled out, so that any CPU can test them."""
-        return replace(
-            self, name=f"{self.name}-portable", dot="portable", architecture="", cpu="", features=()
-        )
+        """The same tiles with the dot products spelled out, so that any CPU can test them."""
+        dots = ("portable bytes", self.word_dot and "portable words")
+        return InstructionSet(f"{self.name}-portable", *dots, self.lanes, self.tile_channels)
 
     def missing_features(self) -> tuple[str, ...]:
         if self.architecture not in ("", host_architecture()):
@@ -36,6 +37,7 @@ class InstructionSet:
         return tuple(name for name in self.features if name not in host_features())
 
 
+_X86 = ("x86_64", "x86-64-v3")
 _AVX2 = ("avx", "avx2", "fma", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 
@@ -43,11 +45,11 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 INSTRUCTION_SETS = {
     isa.name: isa
     for isa in (
-        InstructionSet("vnni", "vpdpbusd", 16, 8, 48, "x86_64", "x86-64-v3", _AVX512),
-        InstructionSet("avxvnni", "vpdpbusd", 8, 6, 16, "x86_64", "x86-64-v3", (*_AVX2, "avxvnni")),
-        InstructionSet("avx2", "vpmaddwd", 8, 5, 16, "x86_64", "x86-64-v3", _AVX2),
-        InstructionSet("neon", "sdot", 4, 5, 16, "aarch64", "generic", ("dotprod",)),
-        InstructionSet("scalar", "loops", 4, 4, 16),
+        InstructionSet("vnni", "vpdpbusd", "vpdpwssd", 16, 64, *_X86, _AVX512),
+        InstructionSet("avxvnni", "vpdpbusd", "vpdpwssd", 8, 16, *_X86, (*_AVX2, "avxvnni")),
+        InstructionSet("avx2", "vpmaddubsw", "vpmaddwd", 8, 16, *_X86, _AVX2),
+        InstructionSet("neon", "sdot", "", 4, 16, "aarch64", "generic", ("dotprod",)),
+        InstructionSet("scalar", "loops", "", 4, 16),
     )
 }
 
@@ -82,5 +84,7 @@ def target_of(isa: InstructionSet) -> tuple[str, str, str]:
     triple = llvm.get_process_triple()
     if isa.architecture not in ("", host_architecture()):
         triple = f"{isa.architecture}-unknown-linux-gnu"
-    features = isa.features or sorted(host_features())
+    features = list(isa.features or sorted(host_features()))
+    if isa.word_dot == "vpdpwssd":
+        features.append("fast-dpwssd")  # or LLVM splits it into a multiply and an add
     return triple, isa.cpu or "generic", ",".join(f"+{name}" for name in features)

@@ -5,16 +5,15 @@ from typing import Any
 from numba import int32
 
 from cugemm.kernels.cpu.epilogue import INTEGERS, finish, number_pixels
-from cugemm.kernels.cpu.memory import BYTES, copy
+from cugemm.kernels.cpu.memory import BYTES, copy, load, store
 from cugemm.kernels.cpu.parameters import PIXELS_OFFSET, STAGE_OFFSET, SUMS_OFFSET, SUMS_ROW_BYTES
 from cugemm.kernels.cpu.target import inlined, kernel
-from cugemm.kernels.cpu.vector import convert, load, maximum, store
+from cugemm.kernels.cpu.vector import convert, maximum
 
 
 @kernel
-def rescale(step: Any, block: int, scratch: int) -> None:
-    first, stride, sums = block * step.block_size, step.source_stride, scratch + SUMS_OFFSET
-    count = min(step.block_size, step.target_height * step.target_width - first)
+def rescale(step: Any, first: int, count: int, scratch: int) -> None:
+    stride, sums = step.source_stride, scratch + SUMS_OFFSET
     number_pixels(scratch, first, count)
     for channel in range(0, step.target_channels, 16):
         source, offset = step.source + channel, load(INTEGERS, step.table + 4 * channel)

@@ -1,12 +1,97 @@
-"""Moving runs of bytes whose length is a multiple of 16."""
+"""Raw memory. Addresses are plain integers, in bytes, and need no alignment."""
 
-from numba import uint8
+from typing import Any
 
+from numba import types, uint8
+from numba.extending import intrinsic
+
+from cugemm.kernels.cpu.emitting import (
+    INT32,
+    concatenate,
+    pointer,
+    prefetch_line,
+    primitive,
+)
 from cugemm.kernels.cpu.target import inlined
-from cugemm.kernels.cpu.vector import Vector, load, splat, store
+from cugemm.kernels.cpu.vector import Vector, lane, splat
 
 BYTES = Vector(uint8, 16)
 _DOUBLE = Vector(uint8, 32)
+
+
+@intrinsic
+def load(_: Any, kind: Any, address: Any) -> Any:
+    """A vector or a scalar."""
+
+    def emit(context: Any, builder: Any, _: Any, at: Any) -> Any:
+        pointee = context.get_value_type(kind.instance_type)
+        return builder.load(pointer(builder, at, pointee), align=1)
+
+    return primitive(kind.instance_type, (kind, types.intp), emit)
+
+
+@intrinsic
+def store(_: Any, address: Any, value: Any) -> Any:
+    def emit(_: Any, builder: Any, at: Any, stored: Any) -> None:
+        builder.store(stored, pointer(builder, at, stored.type), align=1)
+
+    return primitive(types.void, (types.intp, value), emit)
+
+
+@intrinsic
+def record_at(_: Any, kind: Any, address: Any) -> Any:
+    """A view of the structured NumPy record at an address."""
+    operands = (kind, types.intp)
+
+    def emit(context: Any, builder: Any, _: Any, at: Any) -> Any:
+        return builder.inttoptr(at, context.get_value_type(kind.instance_type))
+
+    return primitive(kind.instance_type, operands, emit)
+
+
+@intrinsic
+def load_first(_: Any, kind: Any, address: Any, count: Any) -> Any:
+    """Reads only `count` values; any further lanes repeat the last."""
+    size_bytes = kind.instance_type.element.bitwidth // 8
+
+    def emit(context: Any, builder: Any, _: Any, at: Any, wanted: Any) -> Any:
+        lanes = context.get_value_type(kind.instance_type)(None)
+        for index in range(lanes.type.count):
+            value = builder.load(pointer(builder, at, lanes.type.element), align=1)
+            lanes = builder.insert_element(lanes, value, INT32(index))
+            more = builder.icmp_signed(">", wanted, wanted.type(index + 1))
+            at = builder.add(at, builder.select(more, at.type(size_bytes), at.type(0)))
+        return lanes
+
+    return primitive(kind.instance_type, (kind, types.intp, types.intp), emit)
+
+
+def gatherer(kind: Vector, count: int, index_stride_bytes: int = 4) -> Any:
+    """Make `gather(base, indices, stride)`: `count` vectors laid end to end.
+
+    Each is at base + stride * index, for the int32 indices at `indices`. A negative one means 0.
+    """
+
+    @intrinsic
+    def gather(_: Any, base: Any, indices: Any, stride: Any) -> Any:
+        def emit(context: Any, builder: Any, base: Any, indices: Any, stride: Any) -> Any:
+            parts = []
+            for place in range(0, count * index_stride_bytes, index_stride_bytes):
+                index = builder.load(pointer(builder, indices, INT32, place), align=4)
+                index = builder.select(builder.icmp_signed(">", index, INT32(0)), index, INT32(0))
+                at = builder.add(base, builder.mul(builder.zext(index, base.type), stride))
+                pointee = context.get_value_type(kind)
+                parts.append(builder.load(pointer(builder, at, pointee), align=1))
+            return concatenate(builder, parts)
+
+        return primitive(Vector(kind.element, count * kind.lanes), (types.intp,) * 3, emit)
+
+    return gather
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    return primitive(types.void, (types.intp,), lambda _, b, at: prefetch_line(b, at, 0, level=1))
 
 
 @inlined
@@ -26,3 +111,13 @@ def fill(target: int, value: int, size_bytes: int) -> None:
     while done < size_bytes:
         store(target + done, splat(BYTES, value))
         done += 16
+
+
+@inlined
+def store_words(target: int, stride: int, words: Any, count: int) -> None:
+    """The first `count` of 16 four-byte lanes, `stride` bytes apart."""
+    if stride == 4 and count == 16:
+        store(target, words)
+    else:
+        for index in range(count):
+            store(target + index * stride, lane(words, index))

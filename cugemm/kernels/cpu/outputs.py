@@ -6,43 +6,53 @@ import numpy as np
 from numba import float32, int32, uint8
 
 from cugemm.kernels.cpu.arithmetic import exp_negative, sigmoid
+from cugemm.kernels.cpu.memory import load, store, store_words
 from cugemm.kernels.cpu.parameters import STAGE_OFFSET
 from cugemm.kernels.cpu.target import inlined, kernel
 from cugemm.kernels.cpu.vector import (
     Vector,
     convert,
     fma,
-    gather,
     if_greater,
-    lane,
+    join,
     lane_numbers,
     largest,
-    load,
     maximum,
+    picker,
     splat,
-    store,
 )
 
 _LANES = 16
 _FLOATS = Vector(float32, _LANES)
 _INTEGERS = Vector(int32, _LANES)
 _MINUS_INFINITY = np.float32(-np.inf)
+_FOUR = Vector(float32, 4)
+_zip_low, _zip_high = (
+    picker([lane + start for start in range(0, _LANES, 4) for lane in (i, 16 + i, i + 1, 17 + i)])
+    for i in (0, 2)
+)
 
 
 @inlined
-def _store_first(address: int, values: Any, count: int) -> None:
-    if count == _LANES:
-        store(address, values)
-    else:
-        for index in range(count):
-            store(address + 4 * index, lane(values, index))
+def _every_fourth_cell(at: int, stride: int) -> Any:
+    low = join(load(_FOUR, at), load(_FOUR, at + 4 * stride))
+    return join(low, join(load(_FOUR, at + 8 * stride), load(_FOUR, at + 12 * stride)))
 
 
 @inlined
 def _transpose(source: int, stride: int, channels: int, target: int) -> None:
-    """float32 [16 cells, channels] to [channels, 16 cells]."""
-    for channel in range(channels):
-        store(target + 64 * channel, gather(_FLOATS, source + 4 * channel, stride, _LANES))
+    """float32 [16 cells, channels] to [channels, 16 cells], in 4x4 squares."""
+    for channel in range(0, channels, 4):
+        at, row = source + 4 * channel, target + 64 * channel
+        a, b = _every_fourth_cell(at, stride), _every_fourth_cell(at + stride, stride)
+        c = _every_fourth_cell(at + 2 * stride, stride)
+        d = _every_fourth_cell(at + 3 * stride, stride)
+        even, odd = _zip_low(a, c), _zip_low(b, d)
+        store(row, _zip_low(even, odd))
+        store(row + 64, _zip_high(even, odd))
+        even, odd = _zip_high(a, c), _zip_high(b, d)
+        store(row + 128, _zip_low(even, odd))
+        store(row + 192, _zip_high(even, odd))
 
 
 @inlined
@@ -70,15 +80,19 @@ def _best_logit(scores: int, stride: int, classes: int, count: int) -> float:
 
 
 @kernel
-def decode(step: Any, block: int, output: int, kept: int, floor: float, scratch: int) -> None:
+def decode(step: Any, first: int, end: int, output: int, picture: Any, scratch: int) -> None:
     """Twin of reference.decode, with a cell in each lane.
 
-    Given `kept`, a byte per anchor, it skips and marks the cells with no logit above `floor`.
+    Given the picture's `kept`, a byte per anchor, it skips the cells with no logit above its floor.
     """
-    width, bins, classes = step.source_width, step.bins, step.port_channels - 4
+    kept, floor, bins, classes = (
+        picture.kept,
+        picture.logit_floor,
+        step.bins,
+        step.port_channels - 4,
+    )
     plane_bytes, staged = step.port_plane_bytes, scratch + STAGE_OFFSET
-    end = min((block + 1) * step.block_size, step.source_height * width)
-    for cell in range(block * step.block_size, end, _LANES):
+    for cell in range(first, end, _LANES):
         count, anchor = min(_LANES, end - cell), step.first_anchor + cell
         scores, target = step.scores + cell * step.scores_stride, output + 4 * anchor
         if kept:
@@ -90,22 +104,21 @@ def decode(step: Any, block: int, output: int, kept: int, floor: float, scratch:
 
         _transpose(step.source + cell * step.source_stride, step.source_stride, 4 * bins, staged)
         for axis in range(2):
-            centre = convert(load(_INTEGERS, step.table + 4 * (axis * step.depth + cell)), float32)
+            centre = convert(load(_INTEGERS, step.table + 4 * (axis * step.total + cell)), float32)
             near = centre + 0.5 - _expected_bin(staged + 64 * axis * bins, bins)
             far = centre + 0.5 + _expected_bin(staged + 64 * (axis + 2) * bins, bins)
-            _store_first(target + axis * plane_bytes, (near + far) * 0.5 * step.scale, count)
-            _store_first(target + (axis + 2) * plane_bytes, (far - near) * step.scale, count)
+            store_words(target + axis * plane_bytes, 4, (near + far) * 0.5 * step.scale, count)
+            store_words(target + (axis + 2) * plane_bytes, 4, (far - near) * step.scale, count)
 
         _transpose(scores, step.scores_stride, classes, staged)
         for index in range(classes):
             score = sigmoid(load(_FLOATS, staged + 64 * index))
-            _store_first(target + (4 + index) * plane_bytes, score, count)
+            store_words(target + (4 + index) * plane_bytes, 4, score, count)
 
 
 @kernel
-def emit(step: Any, block: int, output: int) -> None:
-    first, stride, is_float = block * step.block_size, step.source_stride, step.source_is_float
-    end = min(first + step.block_size, step.source_height * step.source_width)
+def emit(step: Any, first: int, end: int, output: int) -> None:
+    stride, is_float = step.source_stride, step.source_is_float
     zero_point, scale = float32(step.zero_point), step.scale
     for index in range(step.port_channels):
         source = step.source + load(int32, step.table + 4 * index) * (4 if is_float else 1)

@@ -7,6 +7,8 @@ from enum import IntEnum
 
 import numpy as np
 
+from cugemm.kernels.cpu.isa import TILE_ROWS
+
 
 class Operation(IntEnum):
     INGEST = 0
@@ -25,14 +27,15 @@ def _record(integers: str, floats: str = "") -> np.dtype:
     return np.dtype(fields, align=True)
 
 
-# A step is `blocks` runs of `block_size` pixels, rows or tiles, each in `parts` of its channels.
+# A step's `total` pixels, rows or tiles are cut at multiples of `grain` into near-equal `blocks` of
+# at most `block_size`. Each block is done in `parts` of its channels.
 STEP = _record(
     """
-    operation blocks block_size parts
+    operation total grain blocks block_size parts
     source source_stride source_height source_width source_channels source_is_float
     target target_stride target_height target_width target_channels target_is_float
     kernel_height kernel_width stride_y stride_x dilation_y dilation_x pad_top pad_left pad_value
-    depth in_place part_table byte_limit
+    depth pointwise last_top last_left tap_offsets row_offsets pad_pixel part_table byte_limit
     channel_table activation residual residual_stride
     port port_channels port_plane_bytes zero_point table
     scores scores_stride bins first_anchor
@@ -44,13 +47,19 @@ STEP = _record(
 # which N steps of vpmaddubsw provably stay within int16.
 PART = _record("channel channels weights word_weights limit_2 limit_4")
 
+# Where a register tile finds its bytes: corner + pixel * pixel_bytes + offsets[step].
+TILE = _record("corner pixel_bytes offsets peak")
+
 # An input or output: its address for the first sample, and the distance to the next.
 PORT = _record("address sample_bytes")
 
-# What `detect` adds. The picture's fields are those of a Letterbox.
+# What `detect` adds. Rows from `tail_row` on are read from `tail`, a copy that may be overread.
+# `top` to `columns` are those of a Letterbox, and a `table` of 0 leaves the pixels as they are.
 PICTURE = _record(
-    "pixels row_bytes top left height width rows columns table kept", floats="logit_floor"
+    "pixels row_bytes tail_row tail top left height width rows columns table kept",
+    floats="logit_floor",
 )
+RESIZE_PIXELS = 8  # made at once, so `columns` is padded to a multiple
 
 JOB = _record("steps step_count counters lanes scratch scratch_bytes picture pause stamp")
 
@@ -65,16 +74,19 @@ CHANNELS = np.dtype(
 )
 
 CACHE_LINE_BYTES = 64
-MAX_BLOCK_PIXELS = 640
-MAX_BLOCK_TILES = MAX_BLOCK_PIXELS // 16
+MAX_BLOCK_PIXELS = 120
+MAX_BLOCK_TILES = 25
+MAX_TILE_CHANNELS = 64
 
-# One thread's scratch: target pixel numbers, tile peaks, sums, then whatever the step stages.
+# One thread's scratch: target pixel numbers, TILE records, sums, then whatever the step stages.
 SUMS_ROW_BYTES = 16 * 4
 SUMS_PLANE_BYTES = (MAX_BLOCK_PIXELS + 1) * SUMS_ROW_BYTES
 PIXELS_OFFSET = 0
-PEAKS_OFFSET = PIXELS_OFFSET + 4 * MAX_BLOCK_PIXELS + CACHE_LINE_BYTES
-SUMS_OFFSET = PEAKS_OFFSET + MAX_BLOCK_PIXELS
-STAGE_OFFSET = SUMS_OFFSET + 3 * SUMS_PLANE_BYTES
+TILES_OFFSET = PIXELS_OFFSET + 4 * 16 * (MAX_BLOCK_TILES + 1)
+SUMS_OFFSET = TILES_OFFSET + MAX_BLOCK_PIXELS // TILE_ROWS * TILE.itemsize
+STAGE_OFFSET = SUMS_OFFSET + MAX_TILE_CHANNELS // 16 * SUMS_PLANE_BYTES
+
+WINOGRAD_PLANE_BYTES = 36 * SUMS_ROW_BYTES  # one tile's products for 16 channels
 
 # Kernels may read, and ignore, this many pixels past the end of a buffer.
 OVERREAD_PIXELS = 16

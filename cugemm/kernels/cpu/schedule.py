@@ -11,12 +11,12 @@ from typing import Any
 
 import numba
 
-from cugemm.kernels.cpu import atomics, gemm, inputs, maps, outputs, parameters
+from cugemm.kernels.cpu import atomics, gemm, ingest, letterbox, maps, outputs, parameters
+from cugemm.kernels.cpu.memory import record_at
 from cugemm.kernels.cpu.parameters import CACHE_LINE_BYTES, Operation
 from cugemm.kernels.cpu.target import ISA, inlined, kernel
-from cugemm.kernels.cpu.vector import record_at
 
-_HAS_WINOGRAD = ISA.multiplies_words
+_HAS_WINOGRAD = bool(ISA.word_dot)
 if _HAS_WINOGRAD:
     from cugemm.kernels.cpu import winograd
 
@@ -43,31 +43,35 @@ def _run_item(job: Any, step: Any, item: int, staged: int, sample: int, scratch:
     block, part_index = divmod(item, step.parts)
     part = record_at(_PART, step.part_table + part_index * _PART_BYTES)
     picture = record_at(_PICTURE, job.picture)
-    operation = step.operation
+    grains = (step.total + step.grain - 1) // step.grain
+    first = grains * block // step.blocks * step.grain
+    end = min(grains * (block + 1) // step.blocks * step.grain, step.total)
+    operation, count = step.operation, end - first
     if operation == Operation.GEMM:
         if block != staged:
-            gemm.stage(step, block, scratch)
-        gemm.compute(step, part, block, scratch)
+            gemm.stage(step, first, count, scratch)
+        gemm.compute(part.channels, step, part, count, scratch)
     elif operation == Operation.WINOGRAD:
         if _HAS_WINOGRAD:
             if block != staged:
-                winograd.stage(step, block, scratch)
-            winograd.compute(step, part, block, scratch)
+                winograd.stage(step, first, count, scratch)
+            winograd.compute(step, part, count, scratch)
     elif operation == Operation.RESCALE:
-        maps.rescale(step, block, scratch)
-    elif operation == Operation.MAX_POOL:
-        maps.max_pool(step, block, scratch)
-    elif operation == Operation.UPSAMPLE:
-        maps.upsample(step, block)
+        maps.rescale(step, first, count, scratch)
     elif operation == Operation.INGEST:
-        inputs.ingest(step, block, _port_address(step, sample))
-    elif operation == Operation.LETTERBOX:
-        inputs.letterbox(step, picture, block)
+        ingest.ingest(step, first, end, _port_address(step, sample))
     elif operation == Operation.DECODE:
-        output = _port_address(step, sample)
-        outputs.decode(step, block, output, picture.kept, picture.logit_floor, scratch)
+        outputs.decode(step, first, end, _port_address(step, sample), picture, scratch)
+    elif operation == Operation.EMIT:
+        outputs.emit(step, first, end, _port_address(step, sample))
     else:
-        outputs.emit(step, block, _port_address(step, sample))
+        for row in range(first, end):
+            if operation == Operation.MAX_POOL:
+                maps.max_pool(step, row, scratch)
+            elif operation == Operation.UPSAMPLE:
+                maps.upsample(step, row)
+            else:
+                letterbox.letterbox(step, picture, row, scratch)
     return block
 
 
@@ -98,6 +102,7 @@ def _run_step(job: Any, index: int, lane: int, epoch: int, sample: int) -> None:
             atomics.call_back(job.pause)
 
 
+@kernel
 def work(job_address: int, lane: int, first_epoch: int, samples: int) -> None:
     job = record_at(_JOB, job_address)
     for sample in range(samples):

@@ -1,9 +1,10 @@
 """The inner loop: a tile of pixels by output channels, summed in registers.
 
-A step is four bytes of one pixel's depth. Weights are [step, channel, 4 bytes]. Sums go to
-int32 [channel // 16, pixel, 16].
+A step is four bytes of one pixel's depth. Weights are [step, channel, 4 bytes]. Sums are int32,
+in rows of 16 channels.
 """
 
+from collections.abc import Callable
 from functools import cache
 from itertools import product
 from typing import Any
@@ -13,26 +14,43 @@ from numba import int8, int32, types, uint8
 from numba.extending import intrinsic
 
 from cugemm.kernels.cpu.dot import DOTS
-from cugemm.kernels.cpu.parameters import SUMS_PLANE_BYTES, SUMS_ROW_BYTES
+from cugemm.kernels.cpu.emitting import INT32, broadcast, pointer, prefetch_line, primitive
+from cugemm.kernels.cpu.isa import TILE_ROWS
+from cugemm.kernels.cpu.memory import load, store
+from cugemm.kernels.cpu.parameters import CACHE_LINE_BYTES, SUMS_PLANE_BYTES, SUMS_ROW_BYTES
 from cugemm.kernels.cpu.target import ISA, inlined
-from cugemm.kernels.cpu.vector import INT32, Vector, broadcast, load, pointer, primitive, store
+from cugemm.kernels.cpu.vector import Vector
 
-ROWS = ISA.tile_rows
 _REGISTER = ir.VectorType(INT32, ISA.lanes)
 
+# A multiply that prefetches asks for this fraction of as many weights as it reads.
+PREFETCH_SHARE = 4
 
-def multiplier(dot: str, channels: int, *, unroll: int = 1, fused: int = 1) -> Any:
-    """Make `multiply(source, row_bytes, advance_bytes, weights, turns, start, sums)`.
 
-    Each turn takes `unroll` steps, then moves the source on by `advance_bytes`. One dot product
-    takes `fused` steps. Totals begin at the int32 [channels] at `start`.
+def multiplier(
+    dot: str,
+    channels: int,
+    *,
+    unroll: int = 1,
+    fused: int = 1,
+    scattered: bool = False,
+    prefetches: bool = False,
+    sums_strides: tuple[int, int] = (SUMS_ROW_BYTES, SUMS_PLANE_BYTES),
+) -> Any:
+    """Make `multiply(source, pixel_bytes, offsets, depth_bytes, weights, ahead, start, sums)`.
+
+    Each turn takes `unroll` adjacent steps, and one dot product takes `fused` of them. Turns follow
+    one another, or if `scattered` begin at the int32 `offsets` of their first steps. Prefetching
+    begins at `ahead`. Totals begin at the int32 [channels] at `start`, and are stored with
+    `sums_strides` from pixel to pixel and from 16 channels to the next.
     """
     if dot == "loops":
         return _multiply_with_loops
     columns = range(0, channels, ISA.lanes)
-    places = [(row, column) for row in range(ROWS) for column in columns]
+    places = list(product(range(TILE_ROWS), columns))
     tile = types.UniTuple(Vector(int32, ISA.lanes), len(places))
     weight_bytes = 4 * channels * unroll
+    ahead_bytes = weight_bytes // PREFETCH_SHARE if prefetches else 0
 
     @intrinsic
     def begin(_: Any, start: Any) -> Any:
@@ -40,25 +58,32 @@ def multiplier(dot: str, channels: int, *, unroll: int = 1, fused: int = 1) -> A
             firsts = [
                 builder.load(pointer(builder, at, _REGISTER, 4 * c), align=4) for c in columns
             ]
-            return context.make_tuple(builder, tile, firsts * ROWS)
+            return context.make_tuple(builder, tile, firsts * TILE_ROWS)
 
         return primitive(tile, (types.intp,), emit)
 
     @intrinsic
-    def turn(_: Any, totals: Any, source: Any, row_bytes: Any, weights: Any) -> Any:
-        def emit(context: Any, builder: Any, totals: Any, at: Any, stride: Any, table: Any) -> Any:
+    def turn(_: Any, totals: Any, source: Any, stride: Any, at: Any, table: Any, ahead: Any) -> Any:
+        def emit(_: Any, builder: Any, totals: Any, *addresses: Any) -> Any:
+            source, stride, at, table, ahead = addresses
+            offset = at
+            if scattered:
+                offset = builder.zext(builder.load(pointer(builder, at, INT32)), at.type)
+
             def activations(row: int, step: int) -> Any:
-                row_start = builder.add(at, builder.mul(stride, stride.type(row)))
-                word = builder.load(pointer(builder, row_start, INT32, 4 * step), align=1)
-                return broadcast(builder, word, ISA.lanes)
+                row_start = builder.add(source, builder.mul(stride, stride.type(row)))
+                place = pointer(builder, builder.add(row_start, offset), INT32, 4 * step)
+                return broadcast(builder, builder.load(place, align=1), ISA.lanes)
 
             def load_weights(column: int, step: int) -> Any:
-                offset = 4 * (step * channels + column)
-                return builder.load(pointer(builder, table, _REGISTER, offset), align=4)
+                place = pointer(builder, table, _REGISTER, 4 * (step * channels + column))
+                return builder.load(place, align=4)
 
+            for line in range(0, ahead_bytes, CACHE_LINE_BYTES):
+                prefetch_line(builder, ahead, line, level=2)
             # Several steps of weights do not fit in registers, so each row reads them afresh.
             weights = cache(load_weights) if fused == 1 else load_weights
-            for first, row in product(range(0, unroll, fused), range(ROWS)):
+            for first, row in product(range(0, unroll, fused), range(TILE_ROWS)):
                 indices = range(row * len(columns), (row + 1) * len(columns))
                 partials = [builder.extract_value(totals, index) for index in indices]
                 steps = (
@@ -69,13 +94,13 @@ def multiplier(dot: str, channels: int, *, unroll: int = 1, fused: int = 1) -> A
                     totals = builder.insert_value(totals, total, index)
             return totals
 
-        return primitive(tile, (tile, types.intp, types.intp, types.intp), emit)
+        return primitive(tile, (tile, *[types.intp] * 5), emit)
 
     @intrinsic
     def end(_: Any, totals: Any, sums: Any) -> Any:
         def emit(_: Any, builder: Any, totals: Any, at: Any) -> None:
             for index, (row, column) in enumerate(places):
-                offset = column // 16 * SUMS_PLANE_BYTES + row * SUMS_ROW_BYTES + column % 16 * 4
+                offset = row * sums_strides[0] + column // 16 * sums_strides[1] + column % 16 * 4
                 place = pointer(builder, at, _REGISTER, offset)
                 builder.store(builder.extract_value(totals, index), place, align=4)
 
@@ -84,20 +109,23 @@ def multiplier(dot: str, channels: int, *, unroll: int = 1, fused: int = 1) -> A
     @inlined
     def multiply(
         source: int,
-        row_bytes: int,
-        advance_bytes: int,
+        pixel_bytes: int,
+        offsets: int,
+        depth_bytes: int,
         weights: int,
-        turns: int,
+        ahead: int,
         start: int,
         sums: int,
     ) -> None:
         totals = begin(start)
-        last = weights + turns * weight_bytes
+        at = offsets if scattered else 0
+        last = at + depth_bytes
         while True:
-            totals = turn(totals, source, row_bytes, weights)
-            source += advance_bytes
+            totals = turn(totals, source, pixel_bytes, at, weights, ahead)
+            at += 4 * unroll
             weights += weight_bytes
-            if weights == last:
+            ahead += ahead_bytes
+            if at == last:
                 break
         end(totals, sums)
 
@@ -106,14 +134,30 @@ def multiplier(dot: str, channels: int, *, unroll: int = 1, fused: int = 1) -> A
 
 @inlined
 def _multiply_with_loops(
-    source: int, row_bytes: int, advance_bytes: int, weights: int, turns: int, start: int, sums: int
+    source: int, pixel_bytes: int, _: int, depth: int, weights: int, __: int, start: int, sums: int
 ) -> None:
-    """Its weights are [channel, depth], so that LLVM can vectorize the sum if it knows how."""
-    depth = turns * advance_bytes
-    for row in range(ROWS):
+    """Never scattered, and its weights are [channel, depth], so that LLVM can vectorize the sum."""
+    for row in range(TILE_ROWS):
         for channel in range(16):
             total = load(int32, start + 4 * channel)
             for k in range(depth):
-                activation = load(uint8, source + row * row_bytes + k)
+                activation = load(uint8, source + row * pixel_bytes + k)
                 total = int32(total + activation * load(int8, weights + channel * depth + k))
             store(sums + row * SUMS_ROW_BYTES + 4 * channel, total)
+
+
+def for_any_width(make: Callable[[int], Any], widest: int = ISA.tile_channels) -> Any:
+    """Make `run(channels, *arguments)`, which calls the kernel that `make` builds for that width."""
+    this = make(widest)
+    if widest == 16:
+        return inlined(lambda channels, *arguments: this(*arguments))
+    narrower = for_any_width(make, widest - 16)
+
+    @inlined
+    def run(channels: int, *arguments: Any) -> None:
+        if channels == widest:
+            this(*arguments)
+        else:
+            narrower(channels, *arguments)
+
+    return run

@@ -1,7 +1,7 @@
-"""Vectors and raw memory for Numba, in LLVM's target-neutral terms.
+"""Vectors for Numba, in LLVM's target-neutral terms.
 
 A `Vector` may span several registers. Arithmetic operators work lane by lane, wrap on overflow,
-and accept a scalar on either side. Addresses are plain integers, in bytes, and need no alignment.
+and accept a scalar on either side.
 """
 
 import operator
@@ -10,12 +10,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from cugemm.kernels.cpu.target import ISA
-
-INT32 = ir.IntType(32)
+from cugemm.kernels.cpu.emitting import INT32, broadcast, call, primitive, shuffle, split
 
 
 class Vector(types.Type):
@@ -29,39 +26,6 @@ class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Vector) -> None:
         element = manager.lookup(kind.element).get_value_type()
         super().__init__(manager, kind, ir.VectorType(element, kind.lanes))
-
-
-def primitive(result: Any, operands: Sequence[Any], emit: Callable[..., Any]) -> tuple[Any, Any]:
-    """What an @intrinsic returns. `emit` takes the context, the builder and each operand."""
-    return result(*operands), lambda context, builder, _, values: emit(context, builder, *values)
-
-
-def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
-    signature = ir.FunctionType(result, [value.type for value in values])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
-
-
-def pointer(builder: Any, address: Any, pointee: Any, offset_bytes: int = 0) -> Any:
-    start = builder.inttoptr(address, ir.IntType(8).as_pointer())
-    return builder.bitcast(builder.gep(start, [INT32(offset_bytes)]), pointee.as_pointer())
-
-
-def shuffle(builder: Any, first: Any, second: Any, lanes: Sequence[int]) -> Any:
-    return builder.shuffle_vector(first, second, ir.VectorType(INT32, len(lanes))(list(lanes)))
-
-
-def broadcast(builder: Any, value: Any, lanes: int) -> Any:
-    single = builder.insert_element(ir.VectorType(value.type, 1)(None), value, INT32(0))
-    return shuffle(builder, single, single, [0] * lanes)
-
-
-def barrier(builder: Any, registers: list[Any]) -> list[Any]:
-    """The same x86 registers, all computed before any instruction that follows."""
-    kinds = [register.type for register in registers]
-    result = ir.LiteralStructType(kinds) if len(kinds) > 1 else kinds[0]
-    constraints = ",".join(["=v"] * len(kinds) + [str(index) for index in range(len(kinds))])
-    same = builder.asm(ir.FunctionType(result, kinds), "", constraints, registers, True)
-    return [builder.extract_value(same, i) for i in range(len(kinds))] if len(kinds) > 1 else [same]
 
 
 def _as_vector(context: Any, builder: Any, value: Any, given: Any, kind: Vector) -> Any:
@@ -218,87 +182,27 @@ def join(_: Any, low: Any, high: Any) -> Any:
 
 
 @intrinsic
-def halves(_: Any, value: Any) -> Any:
-    half = value.lanes // 2
-    result = types.UniTuple(Vector(value.element, half), 2)
-
-    def emit(context: Any, builder: Any, lanes: Any) -> Any:
-        parts = [shuffle(builder, lanes, lanes, range(start, start + half)) for start in (0, half)]
-        return context.make_tuple(builder, result, parts)
-
-    return primitive(result, (value,), emit)
-
-
-@intrinsic
-def in_step(_: Any, value: Any) -> Any:
-    """The same 32-bit lanes, with all their registers computed before anything later.
-
-    LLVM would finish one register's chain of operations before starting the next. An x86 core
-    cannot look far enough ahead to overlap such chains, but runs interleaved ones at full rate.
-    """
-
-    def emit(_: Any, builder: Any, lanes: Any) -> Any:
-        if ISA.architecture != "x86_64":
-            return lanes
-        starts = range(0, value.lanes, ISA.lanes)
-        parts = barrier(
-            builder, [shuffle(builder, lanes, lanes, range(i, i + ISA.lanes)) for i in starts]
-        )
-        while len(parts) > 1:
-            both = range(2 * parts[0].type.count)
-            parts = [shuffle(builder, *parts[i : i + 2], both) for i in range(0, len(parts), 2)]
-        return parts[0]
-
-    return primitive(value, (value,), emit)
-
-
-@intrinsic
 def lane(_: Any, value: Any, index: Any) -> Any:
     operands = (value, types.intp)
     return primitive(value.element, operands, lambda _, b, lanes, i: b.extract_element(lanes, i))
 
 
-@intrinsic
-def load(_: Any, kind: Any, address: Any) -> Any:
-    """A vector or a scalar."""
+def picker(lanes: Sequence[int]) -> Any:
+    """Make `pick(first, second)`, which takes these lanes from the two laid end to end."""
 
-    def emit(context: Any, builder: Any, _: Any, at: Any) -> Any:
-        pointee = context.get_value_type(kind.instance_type)
-        return builder.load(pointer(builder, at, pointee), align=1)
+    @intrinsic
+    def pick(_: Any, first: Any, second: Any) -> Any:
+        result = Vector(first.element, len(lanes))
+        return primitive(result, (first, second), lambda _, at, a, b: shuffle(at, a, b, lanes))
 
-    return primitive(kind.instance_type, (kind, types.intp), emit)
-
-
-@intrinsic
-def store(_: Any, address: Any, value: Any) -> Any:
-    def emit(_: Any, builder: Any, at: Any, stored: Any) -> None:
-        builder.store(stored, pointer(builder, at, stored.type), align=1)
-
-    return primitive(types.void, (types.intp, value), emit)
+    return pick
 
 
 @intrinsic
-def gather(_: Any, kind: Any, address: Any, stride_bytes: Any, count: Any) -> Any:
-    """`count` evenly spaced values; any further lanes repeat the last."""
+def runs_of_16(_: Any, value: Any) -> Any:
+    result = types.UniTuple(Vector(value.element, 16), value.lanes // 16)
 
-    def emit(context: Any, builder: Any, _: Any, at: Any, stride: Any, wanted: Any) -> Any:
-        lanes = context.get_value_type(kind.instance_type)(None)
-        for index in range(lanes.type.count):
-            value = builder.load(pointer(builder, at, lanes.type.element), align=1)
-            lanes = builder.insert_element(lanes, value, INT32(index))
-            more = builder.icmp_signed(">", wanted, wanted.type(index + 1))
-            at = builder.add(at, builder.select(more, stride, stride.type(0)))
-        return lanes
+    def emit(context: Any, builder: Any, lanes: Any) -> Any:
+        return context.make_tuple(builder, result, split(builder, lanes, 16))
 
-    return primitive(kind.instance_type, (kind, types.intp, types.intp, types.intp), emit)
-
-
-@intrinsic
-def record_at(_: Any, kind: Any, address: Any) -> Any:
-    """A view of the structured NumPy record at an address."""
-    operands = (kind, types.intp)
-
-    def emit(context: Any, builder: Any, _: Any, at: Any) -> Any:
-        return builder.inttoptr(at, context.get_value_type(kind.instance_type))
-
-    return primitive(kind.instance_type, operands, emit)
+    return primitive(result, (value,), emit)

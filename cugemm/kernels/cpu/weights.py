@@ -32,16 +32,16 @@ def suits_winograd(weights: np.ndarray) -> bool:
 
 
 def winograd_weights(weights: np.ndarray, target: np.ndarray) -> None:
-    """Fill int16 [n / 16, 6, 6, c * 16] with G w G^T, each position packed for vpmaddwd."""
-    taps = pack(weights.reshape(len(weights), -1).astype(np.int16), 16, 2)
+    """Fill int16 [6, 6, c * n] with G w G^T, each position packed for a tile of all n channels."""
+    taps = pack(weights.reshape(len(weights), -1).astype(np.int16), len(weights), 2)
     half = np.empty((3, 6, target.shape[-1]), np.int16)
-    for tile, result in zip(taps.reshape(len(taps), 3, 3, -1), target, strict=True):
-        _spread(*tile.transpose(1, 0, 2), half.transpose(1, 0, 2))
-        _spread(*half, result)
+    _spread(taps.reshape(3, 3, -1).transpose(1, 0, 2), half.transpose(1, 0, 2))
+    _spread(half, target)
 
 
-def _spread(a: np.ndarray, b: np.ndarray, c: np.ndarray, result: np.ndarray) -> None:
+def _spread(taps: np.ndarray, result: np.ndarray) -> None:
     """24 G times three taps; the last row is scaled by 6 instead, to fit int16."""
+    a, b, c = taps
     np.multiply(a, 6, out=result[0])
     even, odd = (a + c) * -4, b * 4
     np.subtract(even, odd, out=result[1])

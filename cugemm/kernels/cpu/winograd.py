@@ -3,187 +3,223 @@
 Transformed inputs (at most 100 * 255) and weights (144 * 128) fit int16. The int32 result wraps,
 but equals 576 times the sum modulo 2^32, so sums below 2^25 come back exactly.
 
-Staged inputs are int16 [36, tile group, channel // 16, ROWS, 16]; products are int32
-[36, tile, 16].
+Staged inputs are int16 [tile, 36, channel]; products are int32 [tile, channel // 16, 36, 16].
 """
 
 from typing import Any
 
-from numba import int16, int32
+from numba import int16, int32, int64, uint8
 
-from cugemm.kernels.cpu.epilogue import finish
-from cugemm.kernels.cpu.memory import BYTES, copy, fill
+from cugemm.kernels.cpu.epilogue import INTEGERS, finish
+from cugemm.kernels.cpu.isa import TILE_ROWS
+from cugemm.kernels.cpu.memory import BYTES, load, store
 from cugemm.kernels.cpu.parameters import (
+    CACHE_LINE_BYTES,
     PIXELS_OFFSET,
     STAGE_OFFSET,
     SUMS_OFFSET,
     SUMS_ROW_BYTES,
+    WINOGRAD_PLANE_BYTES,
 )
-from cugemm.kernels.cpu.target import inlined, kernel
-from cugemm.kernels.cpu.tile import ROWS, multiplier
-from cugemm.kernels.cpu.vector import Vector, convert, load, store
+from cugemm.kernels.cpu.target import ISA, inlined, kernel
+from cugemm.kernels.cpu.tile import PREFETCH_SHARE, for_any_width, multiplier
+from cugemm.kernels.cpu.vector import Vector, convert, if_greater, lane_numbers, splat
 
-_WORDS = Vector(int16, 16)
-_HALF_ROW = Vector(int32, 8)
+_LANES = ISA.lanes
+_PRODUCTS = Vector(int32, _LANES)
+_INPUTS = Vector(uint8, 2 * _LANES)  # one register, once widened
+_ADDRESSES = Vector(int64, 8)
 _NINTH = pow(9, -1, 2**32)
-_CHUNK_BYTES = ROWS * 32
-_multiply = multiplier("vpmaddwd", 16, unroll=8)
 
 
 @inlined
-def _block_tiles(step: Any, block: int) -> tuple[int, int]:
-    first = block * step.block_size
-    tiles = ((step.target_height + 3) >> 2) * ((step.target_width + 3) >> 2)
-    return first, min(step.block_size, tiles - first)
+def _staged_tile_bytes(step: Any) -> int:
+    # The extra line keeps the tiles that are multiplied together out of each other's cache sets.
+    return 72 * step.source_channels + CACHE_LINE_BYTES
 
 
 @inlined
-def _position_bytes(step: Any) -> int:
-    # An odd number of cache lines keeps the 36 positions out of each other's cache sets.
-    return (step.block_size * step.source_channels * 2 + 63) & ~63 | 64
-
-
-@inlined
-def _spread(target: int, stride: int, a: Any, b: Any, c: Any, d: Any, e: Any, f: Any) -> None:
-    """Store B^T times six inputs."""
-    even, odd = e - (c << 2), d - (b << 2)
-    store(target + stride, even + odd)
-    store(target + 2 * stride, even - odd)
+def _spread(a: Any, b: Any, c: Any, d: Any, e: Any, f: Any) -> tuple[Any, ...]:
+    """B^T times six inputs."""
+    near_even, near_odd = e - (c << 2), d - (b << 2)
     even, odd = e - c, d - b
-    store(target, ((a - c) << 2) + even)
-    store(target + 3 * stride, even + (odd + odd))
-    store(target + 4 * stride, even - (odd + odd))
-    store(target + 5 * stride, (f - d) - (odd << 2))
-
-
-@inlined
-def _collect(source: int, stride: int) -> tuple[Any, Any, Any, Any]:
-    """A^T times six products. The last gets the 4 that its weights had no room for."""
-    b, c = load(_HALF_ROW, source + stride), load(_HALF_ROW, source + 2 * stride)
-    d, e = load(_HALF_ROW, source + 3 * stride), load(_HALF_ROW, source + 4 * stride)
-    near_sum, near_gap, far_sum, far_gap = b + c, b - c, d + e, (d - e) << 1
     return (
-        load(_HALF_ROW, source) + near_sum + far_sum,
-        near_gap + far_gap,
-        near_sum + (far_sum << 2),
-        near_gap + ((far_gap + load(_HALF_ROW, source + 5 * stride)) << 2),
+        ((a - c) << 2) + even,
+        near_even + near_odd,
+        near_even - near_odd,
+        even + (odd + odd),
+        even - (odd + odd),
+        (f - d) - (odd << 2),
     )
 
 
 @inlined
-def _widened(address: int) -> Any:
-    return convert(load(BYTES, address), int16)
+def _widened(kind: Any, address: int, channel: int) -> Any:
+    return convert(load(kind, load(int64, address) + channel), int16)
 
 
 @inlined
-def _transform_input(
-    corner: int, row_bytes: int, stride: int, target: int, position_bytes: int, spare: int
-) -> None:
-    """One 6x6 patch of 16 channels."""
+def _spread_row(kind: Any, row: int, channel: int) -> tuple[Any, ...]:
+    return _spread(
+        _widened(kind, row, channel),
+        _widened(kind, row + 8, channel),
+        _widened(kind, row + 16, channel),
+        _widened(kind, row + 24, channel),
+        _widened(kind, row + 32, channel),
+        _widened(kind, row + 40, channel),
+    )
+
+
+@inlined
+def _store_column(target: int, stride: int, values: Any) -> None:
+    for index in range(6):
+        store(target + index * stride, values[index])
+
+
+@inlined
+def _transform_input(kind: Any, patch: int, channel: int, target: int, stride: int) -> None:
+    """Some channels of one 6x6 patch, given as int64 [6, 8] addresses of its pixels."""
+    a, b = _spread_row(kind, patch, channel), _spread_row(kind, patch + 64, channel)
+    c, d = _spread_row(kind, patch + 128, channel), _spread_row(kind, patch + 192, channel)
+    e, f = _spread_row(kind, patch + 256, channel), _spread_row(kind, patch + 320, channel)
+    target, down = target + 2 * channel, 6 * stride
+    _store_column(target, down, _spread(a[0], b[0], c[0], d[0], e[0], f[0]))
+    _store_column(target + stride, down, _spread(a[1], b[1], c[1], d[1], e[1], f[1]))
+    _store_column(target + 2 * stride, down, _spread(a[2], b[2], c[2], d[2], e[2], f[2]))
+    _store_column(target + 3 * stride, down, _spread(a[3], b[3], c[3], d[3], e[3], f[3]))
+    _store_column(target + 4 * stride, down, _spread(a[4], b[4], c[4], d[4], e[4], f[4]))
+    _store_column(target + 5 * stride, down, _spread(a[5], b[5], c[5], d[5], e[5], f[5]))
+
+
+@inlined
+def _locate_patch(step: Any, top: int, left: int, patch: int) -> None:
+    """Pixels outside the source all point at one that holds the padding."""
+    width, stride = step.source_width, step.source_stride
+    columns, padding = lane_numbers(_ADDRESSES) + left, splat(_ADDRESSES, step.pad_pixel)
+    addresses = columns * stride + (step.source + top * width * stride)
     for row in range(6):
-        at = corner + row * row_bytes
-        a, b, c = _widened(at), _widened(at + stride), _widened(at + 2 * stride)
-        d, e, f = _widened(at + 3 * stride), _widened(at + 4 * stride), _widened(at + 5 * stride)
-        _spread(spare + 32 * row, 192, a, b, c, d, e, f)
-    for column in range(6):
-        at = spare + 192 * column
-        a, b, c = load(_WORDS, at), load(_WORDS, at + 32), load(_WORDS, at + 64)
-        d, e, f = load(_WORDS, at + 96), load(_WORDS, at + 128), load(_WORDS, at + 160)
-        _spread(target + column * position_bytes, 6 * position_bytes, a, b, c, d, e, f)
-
-
-@kernel
-def _copy_patch(step: Any, top: int, left: int, patch: int) -> None:
-    channels, width = step.source_channels, step.source_width
-    for y in range(top, top + 6):
-        for x in range(left, left + 6):
-            if 0 <= y < step.source_height and 0 <= x < width:
-                copy(patch, step.source + (y * width + x) * step.source_stride, channels)
-            else:
-                fill(patch, step.pad_value, channels)
-            patch += channels
+        inside = if_greater(0, columns, padding, if_greater(width, columns, addresses, padding))
+        store(patch + 64 * row, inside if 0 <= top + row < step.source_height else padding)
+        addresses = addresses + width * stride
 
 
 @inlined
 def _number_pixels(step: Any, y: int, x: int, pixels: int) -> None:
-    height, width = step.target_height, step.target_width
-    for row in range(y, y + 4):
-        for column in range(x, x + 4):
-            store(pixels, int32(row * width + column if row < height and column < width else -1))
-            pixels += 4
+    height, width, places = step.target_height, step.target_width, lane_numbers(INTEGERS)
+    rows, columns = (places >> 2) + y, (places & 3) + x
+    numbers = if_greater(width, columns, rows * width + columns, -1)
+    store(pixels, if_greater(height, rows, numbers, -1))
 
 
 @kernel
-def stage(step: Any, block: int, scratch: int) -> None:
-    first, count = _block_tiles(step, block)
-    channels, position_bytes = step.source_channels, _position_bytes(step)
-    staged = scratch + STAGE_OFFSET
-    patch = staged + 36 * position_bytes
+def stage(step: Any, first: int, count: int, scratch: int) -> None:
+    patches = scratch + SUMS_OFFSET
     y, x = divmod(4 * first, (step.target_width + 3) & ~3)
     y *= 4
     for tile in range(count):
         _number_pixels(step, y, x, scratch + PIXELS_OFFSET + 64 * tile)
-        top, left = y - step.pad_top, x - step.pad_left
-        if 0 <= top <= step.source_height - 6 and 0 <= left <= step.source_width - 6:
-            stride, row_bytes = step.source_stride, step.source_width * step.source_stride
-            corner = step.source + top * row_bytes + left * stride
-        else:
-            _copy_patch(step, top, left, patch)
-            corner, stride, row_bytes = patch, channels, 6 * channels
-        row = tile % ROWS
-        target = staged + (tile - row) * channels * 2 + 32 * row
-        for k in range(0, channels, 16):
-            spare = scratch + SUMS_OFFSET
-            _transform_input(corner + k, row_bytes, stride, target, position_bytes, spare)
-            target += _CHUNK_BYTES
+        _locate_patch(step, y - step.pad_top, x - step.pad_left, patches + 384 * tile)
         x += 4
         if x >= step.target_width:
             y, x = y + 4, 0
 
+    channels, tile_bytes = step.source_channels, _staged_tile_bytes(step)
+    whole = channels & -(2 * _LANES)
+    for tile in range(count):
+        patch, target = patches + 384 * tile, scratch + STAGE_OFFSET + tile * tile_bytes
+        for channel in range(0, whole, 2 * _LANES):
+            _transform_input(_INPUTS, patch, channel, target, 2 * channels)
+        if _LANES > 8 and whole < channels:
+            _transform_input(BYTES, patch, whole, target, 2 * channels)
+
 
 @inlined
-def _transform_output(
-    products: int, position_bytes: int, offset: Any, sums: int, spare: int
-) -> None:
-    """One tile of 8 channels."""
-    for column in range(6):
-        a, b, c, d = _collect(products + column * position_bytes, 6 * position_bytes)
-        store(spare + 32 * column, a)
-        store(spare + 32 * column + 192, b)
-        store(spare + 32 * column + 384, c)
-        store(spare + 32 * column + 576, d)
-    for row in range(4):
-        a, b, c, d = _collect(spare + 192 * row, 32)
-        at = sums + 4 * row * SUMS_ROW_BYTES
-        store(at, (a * _NINTH >> 6) + offset)
-        store(at + SUMS_ROW_BYTES, (b * _NINTH >> 6) + offset)
-        store(at + 2 * SUMS_ROW_BYTES, (c * _NINTH >> 6) + offset)
-        store(at + 3 * SUMS_ROW_BYTES, (d * _NINTH >> 6) + offset)
+def _collect(a: Any, b: Any, c: Any, d: Any, e: Any, f: Any) -> tuple[Any, ...]:
+    """A^T times six products. The last gets the 4 that its weights had no room for."""
+    near_sum, near_gap, far_sum, far_gap = b + c, b - c, d + e, (d - e) << 1
+    return (
+        a + near_sum + far_sum,
+        near_gap + far_gap,
+        near_sum + (far_sum << 2),
+        near_gap + ((far_gap + f) << 2),
+    )
+
+
+@inlined
+def _collect_column(products: int, column: int) -> tuple[Any, ...]:
+    at, down = products + column * SUMS_ROW_BYTES, 6 * SUMS_ROW_BYTES
+    return _collect(
+        load(_PRODUCTS, at),
+        load(_PRODUCTS, at + down),
+        load(_PRODUCTS, at + 2 * down),
+        load(_PRODUCTS, at + 3 * down),
+        load(_PRODUCTS, at + 4 * down),
+        load(_PRODUCTS, at + 5 * down),
+    )
+
+
+@inlined
+def _store_sums(sums: int, row: int, offset: Any, values: Any) -> None:
+    for index in range(4):
+        store(sums + (4 * row + index) * SUMS_ROW_BYTES, (values[index] * _NINTH >> 6) + offset)
+
+
+@inlined
+def _transform_output(products: int, offset: Any, sums: int) -> None:
+    """One register of one tile's channels."""
+    a, b = _collect_column(products, 0), _collect_column(products, 1)
+    c, d = _collect_column(products, 2), _collect_column(products, 3)
+    e, f = _collect_column(products, 4), _collect_column(products, 5)
+    _store_sums(sums, 0, offset, _collect(a[0], b[0], c[0], d[0], e[0], f[0]))
+    _store_sums(sums, 1, offset, _collect(a[1], b[1], c[1], d[1], e[1], f[1]))
+    _store_sums(sums, 2, offset, _collect(a[2], b[2], c[2], d[2], e[2], f[2]))
+    _store_sums(sums, 3, offset, _collect(a[3], b[3], c[3], d[3], e[3], f[3]))
+
+
+def _products_maker(channels: int) -> Any:
+    product_bytes = channels // 16 * WINOGRAD_PLANE_BYTES
+    multiply = multiplier(
+        ISA.word_dot,
+        channels,
+        unroll=8 if channels == 16 else 4,
+        prefetches=True,
+        sums_strides=(product_bytes, WINOGRAD_PLANE_BYTES),
+    )
+
+    @kernel
+    def make_products(step: Any, weights: int, count: int, staged: int, products: int) -> None:
+        depth_bytes, tile_bytes = 2 * step.source_channels, _staged_tile_bytes(step)
+        zeros, weight_bytes = step.table + 4 * step.target_channels, depth_bytes * channels
+        for _ in range(36):
+            # These weights are 8 times the size of direct ones, and come from far away.
+            ahead = weights + weight_bytes
+            for tile in range(0, count, TILE_ROWS):
+                source, sums = staged + tile * tile_bytes, products + tile * product_bytes
+                multiply(source, tile_bytes, 0, depth_bytes, weights, ahead, zeros, sums)
+                ahead += weight_bytes // PREFETCH_SHARE
+            staged += depth_bytes
+            products += SUMS_ROW_BYTES
+            weights += weight_bytes
+
+    return make_products
+
+
+_make_products = for_any_width(_products_maker)
 
 
 @kernel
-def compute(step: Any, part: Any, block: int, scratch: int) -> None:
-    _, count = _block_tiles(step, block)
-    channels, staged_bytes = step.source_channels, _position_bytes(step)
-    staged, weights = scratch + STAGE_OFFSET, part.word_weights
-    products = staged + 36 * staged_bytes + 64 * channels
-    product_bytes = step.block_size * SUMS_ROW_BYTES | 64
-    zeros = step.table + 4 * step.target_channels
-    for position in range(36):
-        source, target = staged + position * staged_bytes, products + position * product_bytes
-        for tile in range(0, count, ROWS):
-            rows, sums = source + tile * channels * 2, target + tile * SUMS_ROW_BYTES
-            _multiply(rows, 32, _CHUNK_BYTES, weights, channels >> 4, zeros, sums)
-        weights += 32 * channels
-
-    sums = scratch + SUMS_OFFSET
-    spare = sums + 16 * ROWS * SUMS_ROW_BYTES
-    for group in range(0, count, ROWS):
-        tiles = min(ROWS, count - group)
-        for half in range(2 * tiles):
-            tile, within = half >> 1, 32 * (half & 1)
-            offset = load(_HALF_ROW, step.table + 4 * part.channel + within)
-            source = products + (group + tile) * SUMS_ROW_BYTES + within
-            target = sums + 16 * tile * SUMS_ROW_BYTES + within
-            _transform_output(source, product_bytes, offset, target, spare)
-        finish(step, sums, scratch + PIXELS_OFFSET + 64 * group, 16 * tiles, part.channel)
+def compute(step: Any, part: Any, count: int, scratch: int) -> None:
+    staged, sums, planes = scratch + STAGE_OFFSET, scratch + SUMS_OFFSET, part.channels >> 4
+    products = staged + step.block_size * _staged_tile_bytes(step)
+    _make_products(part.channels, step, part.word_weights, count, staged, products)
+    for group in range(0, count, TILE_ROWS):
+        tiles = min(TILE_ROWS, count - group)
+        for plane in range(planes):
+            channel = part.channel + 16 * plane
+            for tile in range(tiles):
+                source = products + ((group + tile) * planes + plane) * WINOGRAD_PLANE_BYTES
+                target = sums + 16 * tile * SUMS_ROW_BYTES
+                for within in range(0, SUMS_ROW_BYTES, 4 * _LANES):
+                    offset = load(_PRODUCTS, step.table + 4 * channel + within)
+                    _transform_output(source + within, offset, target + within)
+            finish(step, sums, scratch + PIXELS_OFFSET + 64 * group, 16 * tiles, channel)

@@ -1,56 +1,51 @@
 """A plan on the CPU kernels: one native call per inference."""
 
 import ctypes
-import math
 import os
 import time
 from collections.abc import Sequence
 
 import numpy as np
 
-from cugemm.kernels import letterbox, reference
 from cugemm.kernels.cpu.isa import InstructionSet
 from cugemm.plan import Conv, Ingest, Plan
+from cugemm.runtime.cpu.pictures import describe_picture
 from cugemm.runtime.cpu.steps import encode
 from cugemm.runtime.cpu.threads import Crew
 from cugemm.runtime.cpu.workspace import Workspace, address_of
 from cugemm.runtime.program import Detect, Profile, Program, Timing, keep_confident
 
-
-def _logit_floor(confidence: float) -> float:
-    """A logit whose score is surely not above `confidence`, given the sigmoid's error."""
-    below = min(confidence, 1) * (1 - 1e-4)
-    return math.log(below / (1 - below)) if below > 1e-20 else -math.inf
+# Waking a helper takes about as long as this many multiply-adds (measured on Zen 3).
+_MACS_PER_LANE = 4_000_000
 
 
 class CpuProgram(Program):
     def __init__(self, plan: Plan, isa: InstructionSet, crew: Crew) -> None:
         self._plan, self._crew = plan, crew
-        self._encoded = [encode(step, isa) for step in plan.steps]
+        macs = sum(step.macs for step in plan.steps if isinstance(step, Conv))
+        lanes = min(crew.size, max(1, macs // _MACS_PER_LANE))
+        self._encoded = [encode(step, isa, lanes) for step in plan.steps]
         self._shared = Workspace(plan, self._encoded, crew)
+        self._detects = plan.is_detector
+        self._ingest = next(step for step in plan.steps if isinstance(step, Ingest))
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         return self._run(self._workspace(), inputs)
 
     def detect(self, pictures: Sequence[np.ndarray], request: Detect) -> list[np.ndarray]:
-        ingest = next(step for step in self._plan.steps if isinstance(step, Ingest))
-        table = np.ascontiguousarray(reference.stored_input(ingest, request.pixel_values))
+        if not self._detects:
+            return super().detect(pictures, request)
         output = np.empty(self._plan.outputs[0].shape, np.float32)
         decoded = np.empty(output.shape[1], np.bool_)
-        workspace, floor, kept = self._workspace(), _logit_floor(request.confidence), []
+        workspace, kept = self._workspace(), []
         for picture in pictures:
-            box = letterbox.fit(picture.shape[:2], request.input_size)
-            arrays = (box.rows, box.columns, table, decoded)
+            fields, arrays = describe_picture(picture, self._ingest, request, decoded)
             with workspace.lock:
                 workspace.port_addresses[1] = output.ctypes.data
-                workspace.from_picture.picture[()] = (
-                    *(picture.ctypes.data, 3 * picture.shape[1]),
-                    *(box.top, box.left, box.height, box.width),
-                    *(array.ctypes.data for array in arrays),
-                    floor,
-                )
+                workspace.from_picture.picture[()] = fields
                 workspace.from_picture.run()
-            kept.append(keep_confident(output[:, decoded], request.confidence))
+            del arrays
+            kept.append(keep_confident(output.compress(decoded, axis=1), request.confidence))
         return kept
 
     def trace(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:

@@ -1,7 +1,9 @@
 """The threads that join a caller for one inference, and sleep in between."""
 
+import ctypes
 import math
 import os
+import sys
 import threading
 import weakref
 from contextlib import suppress
@@ -13,6 +15,9 @@ from cugemm.kernels.cpu.library import Work
 
 _CGROUP = Path("/sys/fs/cgroup")
 _QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
+
+if sys.platform == "linux":
+    _current_core = ctypes.PyDLL(None).sched_getcpu
 
 
 def usable_cores(cgroup: Path = _CGROUP) -> int:
@@ -48,6 +53,7 @@ class Crew:
         self._inboxes: list[SimpleQueue[Any]] = []
         self._helpers: list[threading.Thread] = []
         self._process = 0
+        self._avoided_core: int | None = None
         weakref.finalize(self, _dismiss, self._inboxes)
 
     def run(self, job: int, lanes: int, epoch: int, samples: int, memory: object) -> None:
@@ -58,6 +64,7 @@ class Crew:
         try:
             if self._process != os.getpid():
                 self._start()
+            self._avoid_callers_core()
             for inbox in self._inboxes[: lanes - 1]:
                 inbox.put((job, epoch, samples, memory))
         finally:
@@ -71,8 +78,16 @@ class Crew:
                 helper.join()
         self._helpers, self._process = [], 0
 
+    def _avoid_callers_core(self) -> None:
+        """Linux often wakes a thread on its waker's core, and leaves it there for milliseconds."""
+        if sys.platform == "linux" and (core := _current_core()) != self._avoided_core:
+            self._avoided_core, allowed = core, os.sched_getaffinity(0)
+            for helper in self._helpers:
+                with suppress(OSError):  # some sandboxes forbid it; that only costs speed
+                    os.sched_setaffinity(helper.native_id or 0, allowed - {core} or allowed)
+
     def _start(self) -> None:
-        self._process = os.getpid()
+        self._process, self._avoided_core = os.getpid(), None
         self._inboxes[:] = [SimpleQueue() for _ in range(self.size - 1)]
         self._helpers = []
         for lane, inbox in enumerate(self._inboxes, start=1):

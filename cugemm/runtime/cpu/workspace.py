@@ -20,16 +20,13 @@ from cugemm.kernels.cpu.parameters import (
 )
 from cugemm.plan import FLOAT32, Conv, Decode, Emit, Ingest, Plan, Rescale, Step, View, writes
 from cugemm.runtime.arena import lay_out
-from cugemm.runtime.cpu.steps import Encoded, aligned_empty
+from cugemm.runtime.cpu.encoded import Encoded, aligned_empty
 from cugemm.runtime.cpu.threads import Crew
 
 if sys.platform == "win32":
     _YIELD = ctypes.windll.kernel32.SwitchToThread
 else:
     _YIELD = ctypes.CDLL(None).sched_yield
-
-# Waking a helper takes about as long as this many multiply-adds (measured on Zen 3).
-_MACS_PER_LANE = 4_000_000
 
 
 def address_of(function: object) -> int:
@@ -83,10 +80,8 @@ class Workspace:
         widest = max(_stride_bytes(view) for views in touched for view in views)
         self._memory = aligned_empty(self._arena.size_bytes + OVERREAD_PIXELS * widest)
 
-        macs = sum(step.macs for step in plan.steps if isinstance(step, Conv))
-        lanes = min(crew.size, max(1, macs // _MACS_PER_LANE))
         scratch_bytes = STAGE_OFFSET + max(step.staging_bytes for step in encoded)
-        scratch = aligned_empty((lanes, (scratch_bytes | 4095) + 1))
+        scratch = aligned_empty((encoded[0].lanes, (scratch_bytes | 4095) + 1))
 
         records = np.zeros(len(plan.steps), STEP)
         for record, step, numbers in zip(records, plan.steps, encoded, strict=True):
@@ -97,7 +92,8 @@ class Workspace:
         records = records.copy()
         ingests = records["operation"] == Operation.INGEST
         records["operation"][ingests] = Operation.LETTERBOX
-        records["blocks"][ingests] = records["target_height"][ingests]
+        records["total"][ingests] = records["target_height"][ingests]
+        records["grain"][ingests] = 1
         self.from_picture = Job(records, scratch, crew)
 
     def values(self, view: View) -> np.ndarray:
