@@ -1,5 +1,6 @@
 """A loaded model, ready to run."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral, Real
@@ -10,15 +11,14 @@ import numpy as np
 from cugemm.errors import InputError
 from cugemm.graph.model import Model, load_model
 from cugemm.plan import FLOAT32
-from cugemm.runtime.backends import Engine, Shapes, is_cuda, open_engine
+from cugemm.runtime.backends import Engine, is_cuda, open_engine
 from cugemm.runtime.program import Detect, Profile, Program, keep_confident, picture_tensor
 from cugemm.tasks.detect import DEFAULT_CONF, DEFAULT_IOU, BoxFinder, Detections
-from cugemm.tasks.pictures import PictureSource, load_picture
+from cugemm.tasks.pictures import PictureSource, check_gpu_picture, is_on_gpu, load_picture
 
 Inputs = Any
 """An array, or for several inputs a list in the file's order or a dict by name."""
 
-_DLPACK_CUDA_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
 # Enough pictures for a GPU to overlap copies with work, and few enough to keep memory flat.
 _CHUNK_PICTURES = 16
 _CHUNK_BYTES = 48 * 2**20
@@ -53,7 +53,9 @@ class Session:
             raise InputError(f"threads must be 1 or more, or None for all cores, not {threads!r}.")
         self._arguments = (model, kernel, threads, imgsz)
         self._model = model
-        self._shapes = _shapes_at(model, imgsz)
+        self._shapes = tuple(port.shape for port in model.inputs_at(imgsz))
+        _, height, width = self._shapes[0]
+        self._picture_size = (height, width) if model.task == "detect" else None
         self._engine: Engine | None = open_engine(model, self._shapes, kernel, threads)
         self._kernel = self._engine.kernel
 
@@ -84,13 +86,12 @@ class Session:
 
     def picture_size(self) -> tuple[int, int]:
         """The (height, width) that pictures are fitted to; an error if the model takes none."""
-        if self.task != "detect":
+        if self._picture_size is None:
             raise InputError(
                 "This model is not a YOLOv8-style detector, so it takes tensors, not pictures. "
                 "Use Session.run, or cugemm-run --input-bin."
             )
-        _, height, width = self._shapes[0]
-        return (height, width)
+        return self._picture_size
 
     def run(self, inputs: Inputs) -> list[np.ndarray]:
         """The file's outputs for its own float input, at any batch and any size that it allows.
@@ -131,14 +132,12 @@ class Session:
         """Find objects in a path, PIL image or uint8 RGB array, or in each of a list of them.
 
         Boxes score above `conf`. Of two in one class that overlap by more than `iou`, the better
-        stays. `limit` keeps only that many of the best.
+        stays. `limit` keeps only that many of the best. CUDA kernels also take arrays on the GPU.
         """
-        # Bytes and tensors are iterable, but are one wrong picture and not many.
-        is_one = hasattr(image, "shape") or isinstance(image, str | bytes)
-        if not is_one and isinstance(image, Iterable):
+        if not hasattr(image, "shape") and _is_collection(image):
             return list(self.predict_each(image, conf, iou, limit))
         finder = self._finder(conf, iou, limit)
-        picture = load_picture(image)
+        picture = self._picture(image)
         (anchors,) = self._detect([picture], conf)
         return finder.find(anchors, picture.shape[:2], picture)
 
@@ -156,8 +155,10 @@ class Session:
         A result keeps a path in place of its pixels, and reads it again to draw. With
         `every_class`, a box is offered for each class above `conf`, as in published scores.
         """
+        if not _is_collection(images):
+            raise InputError("predict_each takes a list of pictures. Give a single one to predict.")
         finder = self._finder(conf, iou, limit, every_class)
-        for sources, pictures in _chunks(images):
+        for sources, pictures in self._chunks(images):
             kept = self._detect(pictures, conf)
             for source, picture, anchors in zip(sources, pictures, kept, strict=True):
                 yield finder.find(anchors, picture.shape[:2], source)
@@ -227,7 +228,42 @@ class Session:
             raise InputError(f"limit must be 1 or more, or None for every box, not {limit!r}.")
         return BoxFinder(self.names, self.picture_size(), conf, iou, limit, every_class)
 
-    def _detect(self, pictures: Sequence[np.ndarray], conf: float) -> list[np.ndarray]:
+    def _picture(self, image: PictureSource) -> Any:
+        """uint8 [height, width, 3], left on the GPU if it is there."""
+        if not is_on_gpu(image):
+            return load_picture(image)
+        self._check_runs_on_gpu("The picture")
+        check_gpu_picture(image)
+        return image
+
+    def _chunks(
+        self, images: Iterable[PictureSource]
+    ) -> Iterator[tuple[list[PictureSource], list[Any]]]:
+        sources: list[PictureSource] = []
+        pictures: list[Any] = []
+        may_be_refilled = not isinstance(images, Sequence)  # as a generator's frame may
+        for image in images:
+            picture = self._picture(image)
+            if may_be_refilled and isinstance(image, np.ndarray):
+                picture = picture.copy()
+            pictures.append(picture)
+            sources.append(image if isinstance(image, str | os.PathLike) else picture)
+            size_bytes = sum(math.prod(each.shape) for each in pictures)
+            is_full = len(pictures) == _CHUNK_PICTURES or size_bytes > _CHUNK_BYTES
+            if is_full or (may_be_refilled and is_on_gpu(picture)):
+                yield sources, pictures
+                sources, pictures = [], []
+        if pictures:
+            yield sources, pictures
+
+    def _check_runs_on_gpu(self, what: str) -> None:
+        if not is_cuda(self.kernel):
+            raise InputError(
+                f"{what} is on the GPU, but this session runs {self.kernel}. "
+                "Copy it to the host, or load the model with a CUDA kernel."
+            )
+
+    def _detect(self, pictures: Sequence[Any], conf: float) -> list[np.ndarray]:
         engine = self._open_engine()
         request = Detect(self.picture_size(), self._model.pixel_values, float(conf))
         return engine.program(self._shapes).detect(pictures, request)
@@ -259,12 +295,8 @@ class Session:
         return engine.program(tuple(tuple(tensor.shape[1:]) for tensor in tensors)), tensors
 
     def _checked(self, tensor: Any, name: str, shape: tuple[int, ...]) -> Any:
-        if _is_on_gpu(tensor):
-            if not is_cuda(self.kernel):
-                raise InputError(
-                    f"The input {name!r} is on the GPU, but this session runs {self.kernel}. "
-                    "Copy it to the host, or load the model with a CUDA kernel."
-                )
+        if is_on_gpu(tensor):
+            self._check_runs_on_gpu(f"The input {name!r}")
         else:
             try:
                 tensor = np.asarray(tensor)
@@ -295,30 +327,5 @@ def _is_count(value: object) -> bool:
     return isinstance(value, Integral) and int(value) > 0
 
 
-def _is_on_gpu(tensor: Any) -> bool:
-    if isinstance(tensor, np.ndarray) or not hasattr(tensor, "__dlpack_device__"):
-        return False
-    return tensor.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES
-
-
-def _shapes_at(model: Model, imgsz: Any) -> Shapes:
-    return tuple(port.shape for port in model.inputs_at(imgsz))
-
-
-def _chunks(
-    images: Iterable[PictureSource],
-) -> Iterator[tuple[list[PictureSource], list[np.ndarray]]]:
-    sources: list[PictureSource] = []
-    pictures: list[np.ndarray] = []
-    for image in images:
-        picture = load_picture(image)
-        # A generator may fill the same array again for its next frame.
-        if isinstance(image, np.ndarray) and not isinstance(images, Sequence):
-            picture = picture.copy()
-        pictures.append(picture)
-        sources.append(image if isinstance(image, str | os.PathLike) else picture)
-        if len(pictures) == _CHUNK_PICTURES or sum(each.size for each in pictures) > _CHUNK_BYTES:
-            yield sources, pictures
-            sources, pictures = [], []
-    if pictures:
-        yield sources, pictures
+def _is_collection(images: object) -> bool:
+    return isinstance(images, Iterable) and not isinstance(images, str | bytes)

@@ -93,9 +93,6 @@ def _written_to_csv(results: Iterable[Detections], path: Path) -> Iterator[Detec
                 yield found
 
 
-_as_text = as_csv_text
-
-
 def _record(scores: Evaluation, names: Sequence[str]) -> dict[str, Any]:
     return {
         "pictures": scores.pictures,

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -28,6 +29,7 @@ SAVED_FORMATS = {
 
 PictureSource = str | os.PathLike[str] | Image.Image | np.ndarray
 
+_DLPACK_CUDA_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -47,6 +49,8 @@ def load_picture(source: PictureSource) -> np.ndarray:
     """
     if isinstance(source, np.ndarray):
         return _from_array(source)
+    if is_on_gpu(source):
+        return _from_array(_downloaded(source))
     if isinstance(source, Image.Image):
         name = getattr(source, "filename", "") or "the PIL image"
     elif isinstance(source, str | os.PathLike):
@@ -76,6 +80,31 @@ def load_picture(source: PictureSource) -> np.ndarray:
             raise InputError(f"{name}: {error.strerror}. Give a readable picture file.") from None
         raise InputError(
             f"{name}: the picture is truncated or damaged ({error}). Copy or save it again."
+        ) from None
+
+
+def is_on_gpu(array: Any) -> bool:
+    if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack_device__"):
+        return False
+    return array.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES
+
+
+def check_gpu_picture(array: Any) -> None:
+    """Nothing converts a picture on the GPU. Its element type is the back end's to check."""
+    if len(array.shape) != 3 or array.shape[2] != 3:
+        raise InputError(
+            f"A picture on the GPU must be [height, width, 3] in RGB order, not "
+            f"{list(array.shape)}. Move the channels last, and give several pictures as a list."
+        )
+    _check_size("The picture array", array.shape[1], array.shape[0])
+
+
+def _downloaded(array: Any) -> np.ndarray:
+    try:
+        return np.from_dlpack(array, device="cpu")
+    except (TypeError, BufferError, RuntimeError) as error:
+        raise InputError(
+            f"NumPy cannot read this GPU array ({error}). Copy it to the host first."
         ) from None
 
 

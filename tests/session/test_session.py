@@ -2,6 +2,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +14,7 @@ from PIL import Image
 import cugemm
 from cugemm import InputError
 from cugemm.runtime import backends
+from cugemm.runtime.program import Program
 from cugemm.runtime.reference import ReferenceBackend, ReferenceProgram
 from tests.small_models import scene
 
@@ -132,6 +134,18 @@ def test_predict_equals_run_and_the_reference(session, int8_detector):
     assert found[:2] == list(session.predict(picture, CONF, limit=2))
 
 
+def test_predict_never_copies_a_decoded_picture(session):
+    picture = scene(0, (1080, 1920))
+    session.predict(picture)
+    tracemalloc.start()
+    try:
+        found = session.predict(picture)
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert np.shares_memory(found.source, picture) and peak_bytes < picture.nbytes / 10
+
+
 def test_imgsz_sets_the_size_that_pictures_are_fitted_to(int8_detector):
     session = cugemm.load(int8_detector, "cpu-int8", imgsz=(96, 128))
     assert session.preprocess(scene(0)).shape == (1, 3, 96, 128)
@@ -146,6 +160,9 @@ def test_many_pictures_equal_one_at_a_time(session, tmp_path):
     expected = [list(session.predict(picture, CONF)) for picture in pictures]
     assert list(map(list, session.predict(mixed, CONF))) == expected
     assert session.predict([]) == []
+    for single in (mixed[0], str(mixed[0]), mixed[1]):
+        with pytest.raises(InputError, match="takes a list"):
+            next(session.predict_each(single))
 
 
 def test_a_generator_may_reuse_its_frame(session):
@@ -207,25 +224,60 @@ def test_close_waits_for_a_running_call(int8_detector, watched, monkeypatch):
     assert (closed_early, watched.closed) == (0, 1)
 
 
+class OnGpu:
+    """Says that it is on a GPU, and counts how often it is asked for its values."""
+
+    def __init__(self, values):
+        self.values, self.shape, self.downloads = values, values.shape, 0
+
+    def __dlpack_device__(self):
+        return (2, 0)
+
+    def __dlpack__(self, **options):
+        assert options["dl_device"] == (1, 0)
+        self.downloads += 1
+        return self.values.__dlpack__(**options)
+
+
+def test_gpu_pictures_stay_there_until_they_are_drawn(int8_detector, session, watched, monkeypatch):
+    def detect(program, pictures, request):
+        return Program.detect(program, [each.values for each in pictures], request)
+
+    def camera():
+        for seed in range(3):
+            frame.values = scene(seed)
+            yield frame
+
+    monkeypatch.setattr(ReferenceProgram, "detect", detect)
+    watched.name = "cuda-int8-fused"
+    on_gpu, frame = cugemm.load(int8_detector, "cuda-int8-fused"), OnGpu(scene(0))
+    expected = session.predict([scene(seed) for seed in range(3)], CONF)
+    assert list(map(list, on_gpu.predict(camera(), CONF))) == list(map(list, expected))
+    found = on_gpu.predict(frame, CONF)
+    assert (list(found), frame.downloads) == (list(expected[2]), 0)
+    assert found.draw() == expected[2].draw()
+    with pytest.raises(InputError, match="Move the channels last"):
+        on_gpu.predict(OnGpu(scene(0).transpose(2, 0, 1)))
+
+
 def test_gpu_arrays_reach_only_cuda_kernels(int8_detector, watched, monkeypatch):
-    class OnGpu:
-        shape = (1, 3, 64, 64)
-
-        def __dlpack_device__(self):
-            return (2, 0)
-
     monkeypatch.setattr(ReferenceProgram, "run", lambda _, inputs: list(inputs))
-    array = OnGpu()
+    array = OnGpu(noise(1, 3, 64, 64))
     with pytest.raises(InputError, match="on the GPU"):
         cugemm.load(int8_detector, "reference").run(array)
+    with pytest.raises(InputError, match="on the GPU"):
+        cugemm.load(int8_detector, "reference").predict(OnGpu(scene(0)))
     watched.name = "cuda-int8-fused"
     assert cugemm.load(int8_detector, "cuda-int8-fused").run(array) == [array]
 
 
-def test_imports_are_no_more_than_inference_needs(int8_detector):
+def test_imports_are_no_more_than_inference_needs(int8_detector, session):
+    """The `session` fixture has filled the kernel cache."""
     script = (
         "import sys, cugemm; assert 'numpy' not in sys.modules; import numpy;"
         "cugemm.load(sys.argv[1], 'cpu-int8').predict(numpy.zeros((9, 9, 3), 'uint8'));"
-        "print(*{'torch', 'cupy', 'rich', 'matplotlib', 'cugemm.quantize'} & set(sys.modules))"
+        "import cugemm.cli.main, cugemm.cli.run; print(*sys.modules)"
     )
-    assert not subprocess.check_output([sys.executable, "-c", script, int8_detector]).strip()
+    output = subprocess.check_output([sys.executable, "-c", script, int8_detector], text=True)
+    unneeded = {"numba", "torch", "cupy", "rich", "matplotlib", "yaml", "cugemm.quantize"}
+    assert not unneeded & set(output.split())
