@@ -70,7 +70,7 @@ def all_stages(folder: Path, model: Path | None) -> list[Stage]:
     # CuPy probes with calls that may fail, which is no fault of a kernel.
     options = ("--error-exitcode", "9", "--report-api-errors", "no")
     return [
-        Stage("doctor", command("doctor"), 20),
+        Stage("doctor", command("doctor"), 5),
         Stage("model", command("model", *filter(None, [model])), 20),
         *(Stage(f"bytes {name}", command("bytes", name), 45, False) for name in VARIANTS),
         Stage("speed", command("speed"), 30),
@@ -129,12 +129,14 @@ class Runner:
 
     def _limit_s(self, stage: Stage) -> float:
         """Up to twice its share, since most stages leave some of theirs."""
+        left_s = max(0, self._deadline - time.monotonic())
+        if stage.name in _SETUP:  # Nothing else can run without it.
+            return left_s
         later = self._stages[self._stages.index(stage) + 1 :]
         others = sum(
             each.weight / (1 if each.timed else self._workers) for each in later if not each.missing
         )
-        left_s = self._deadline - time.monotonic()
-        return max(0, left_s) * 2 * stage.weight / (2 * stage.weight + others)
+        return left_s * 2 * stage.weight / (2 * stage.weight + others)
 
     def _run(self, stage: Stage) -> Result:
         start, limit_s = time.monotonic(), self._limit_s(stage)

@@ -21,6 +21,7 @@ from PIL import Image
 
 import cugemm
 from benchmarks.gpu_timing import repeats_for, timing
+from cugemm.cli.doctor import machine_findings
 from cugemm.cli.main import cugemm as command_line
 from cugemm.errors import CugemmError, KernelUnavailableError, ModelError
 from cugemm.graph.model import Model, load_model
@@ -123,7 +124,7 @@ def closeness(actual: np.ndarray, expected: np.ndarray, precision: str) -> dict[
 
 
 def doctor(folder: Path) -> Records:
-    findings = _json_from("doctor")["findings"]
+    findings = [asdict(finding) for finding in machine_findings()]
     try:
         gpu = cuda.open_driver().gpu.name
     except KernelUnavailableError as error:
@@ -184,6 +185,8 @@ def same_bytes(folder: Path, variant: str) -> Records:
         import cupy
 
         yield _same_bytes("input on the GPU", program.run([cupy.asarray(inputs)])[0], outputs)
+        (anchors,) = program.detect([cupy.asarray(_pictures()[1])], request)
+        yield _same_bytes("picture on the GPU", anchors, keep_confident(outputs[1], confidence))
 
 
 def self_test(folder: Path, variant: str) -> Records:

@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-import platformdirs
-
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
@@ -25,4 +23,9 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 def cache_folder() -> Path:
     """The user's folder for compiled kernels and tuning results; it may not exist yet."""
-    return Path(os.environ.get("CUGEMM_CACHE_DIR") or platformdirs.user_cache_dir("cugemm"))
+    if chosen := os.environ.get("CUGEMM_CACHE_DIR"):
+        return Path(chosen)
+    # Not at the top: `make gpu-check` sets the variable, and runs where nothing can be installed.
+    from platformdirs import user_cache_path
+
+    return user_cache_path("cugemm")

@@ -48,12 +48,17 @@ def doctor(as_json: bool) -> None:
         raise click.exceptions.Exit(1)
 
 
-def _findings() -> Iterator[Finding]:
+def machine_findings() -> Iterator[Finding]:
+    """Those that compile nothing."""
     yield _checked("software", _software)
     yield _checked("cache", _cache)
     yield _checked("CPU", _cpu)
     yield from probe.findings()
     yield _checked("NVML", nvml.describe)
+
+
+def _findings() -> Iterator[Finding]:
+    yield from machine_findings()
     for name in (*CUDA_INT8_KERNELS, "cuda-fp32", "cpu-int8"):
         yield _checked(name, partial(_kernel, name))
 

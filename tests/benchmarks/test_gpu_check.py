@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -69,12 +70,26 @@ def test_a_hang_is_ended_with_its_children_and_leaves_time_for_the_rest(tmp_path
         fcntl.flock(file, fcntl.LOCK_EX)  # This returns only once the child has gone too.
 
 
+def test_a_slow_set_up_is_not_cut_short():
+    slow = stage("model", then=f"import time; time.sleep(0.2); print({RECORD_MARK + '{}'!r})")
+    assert [each.status for each in run(slow, stage("later", weight=10**6))] == ["ok", "ok"]
+
+
 def test_without_a_gpu_it_fails_at_once_and_still_reports(check):
     doctor = stage("doctor", {"gpu": None, "fault": "No NVIDIA driver was found."})
     status, out, report = check([doctor, stage("model"), stage("speed")])
     assert status == 1 and "No NVIDIA driver" in out and out.count("no usable GPU") == 1
     assert [each["status"] for each in report["stages"]] == ["failed", "skipped", "skipped"]
     assert (report["gpu"], report["complete"], report["passed"]) == (None, True, False)
+
+
+def test_the_real_command_needs_no_platformdirs_and_names_the_missing_gpu(tmp_path):
+    (tmp_path / "platformdirs.py").write_text("raise ImportError")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "benchmarks.gpu_check", "-o", tmp_path / "report.json"]
+    ended = subprocess.run(command, cwd=gpu_check.ROOT, env=environment, capture_output=True)
+    doctor = json.loads((tmp_path / "report.json").read_text())["stages"][0]
+    assert ended.returncode == 1 and "NVIDIA driver" in doctor["records"][0]["fault"]
 
 
 def timing(runtime, what, batch, median_ms):
