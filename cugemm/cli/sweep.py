@@ -23,7 +23,6 @@ from cugemm.runtime.backends import CUDA_INT8_KERNELS, cuda_kernel_for
 from cugemm.runtime.cuda import CudaBackend, cublas, winners
 from cugemm.runtime.cuda.sweep import Result, Sweep, gemm
 from cugemm.runtime.lowering import lower
-from cugemm.session import _shapes_at
 
 _FLOAT_KERNEL = "cuda-fp32"
 _BATCHES = ("1", "2", "4", "8", "16", "32")  # the sizes in which batches run
@@ -106,7 +105,8 @@ def sweep(
     if model:
         loaded = load_model(model)
         kernel = cuda_kernel_for(loaded, kernel)
-        plan = lower(loaded, _shapes_at(loaded, imgsz), float32=kernel == _FLOAT_KERNEL)
+        shapes = [port.shape for port in loaded.inputs_at(imgsz)]
+        plan = lower(loaded, shapes, float32=kernel == _FLOAT_KERNEL)
         backend = CudaBackend(kernel)
         convolutions = list(backend.planner.convolutions(plan, int(batch)).values())
         if not convolutions:

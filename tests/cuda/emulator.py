@@ -55,7 +55,9 @@ class DeviceArray:
 
     def __init__(self, driver, values):
         self.shape, self.memory = values.shape, driver.allocate(values.nbytes)
-        self.memory.data[:] = values.ravel().view(np.uint8)
+        self.dtype, values, stream = values.dtype, np.ascontiguousarray(values), driver.stream()
+        driver.copy(self.memory.ptr, values.ctypes.data, values.nbytes, stream)
+        stream.synchronize()
 
     def __dlpack_device__(self):
         return (2, 0)
@@ -156,7 +158,7 @@ class EmulatedDriver:
     def pinned(self, size_bytes):
         return np.full(size_bytes, 0xA5, np.uint8)
 
-    def device_floats(self, array, stream):
+    def borrow(self, array, dtype, stream):
         return array.memory
 
     def copy(self, to, source, size_bytes, stream):

@@ -8,6 +8,15 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import files
 
+from cugemm.kernels.cuda.gpu import Engine
+
+PRODUCTS = {
+    Engine.FMA: "FFMA",
+    Engine.DP4A: "IDP.4A.U8.S8",
+    Engine.M8N8K16: "IMMA.8816.U8.S8",
+    Engine.M16N8K32: "IMMA.16832.U8.S8",
+}
+
 
 @dataclass(frozen=True)
 class Compiled:

@@ -8,6 +8,7 @@ from cugemm import DeviceError
 from cugemm.kernels.cuda.tiles import BLOCKS
 from cugemm.runtime.cuda import CudaBackend, cublas, probe
 from cugemm.runtime.lowering import lower
+from cugemm.runtime.program import Detect
 from cugemm.runtime.reference import ReferenceProgram
 from cugemm.runtime.selftest import cases, mismatch
 from tests.cuda import checks
@@ -70,6 +71,16 @@ def test_cupy_arrays_of_any_float_type_and_order(yolov8n_path):
     with cupy.cuda.Stream(non_blocking=True):
         for array in (cupy.asarray(values, np.float32), cupy.asarray(values, order="F")):
             checks.assert_same_bytes(session.run(array), expected)
+
+
+def test_a_picture_on_the_gpu_gives_the_same_anchors(yolov8n):
+    import cupy
+
+    program = CudaBackend("cuda-int8-fused").compile(lower(yolov8n, [(3, 64, 96)]))
+    picture = np.random.default_rng(0).integers(0, 256, (301, 517, 3), np.uint8)
+    pictures = [picture, cupy.asarray(picture), cupy.asarray(picture, order="F")]
+    expected, *others = program.detect(pictures, Detect((64, 96), yolov8n.pixel_values, 0.0))
+    checks.assert_same_bytes(others, [expected] * 2)
 
 
 def test_the_float_gemm_agrees_with_cublas():

@@ -11,7 +11,7 @@ from cugemm.runtime.program import Detect, keep_confident, picture_tensor
 from cugemm.runtime.reference import ReferenceProgram
 from cugemm.tasks.pictures import load_picture
 from tests.cuda import checks
-from tests.cuda.emulator import EMULATED_H100, EMULATED_T4
+from tests.cuda.emulator import EMULATED_H100, EMULATED_T4, DeviceArray
 
 pytestmark = pytest.mark.emulated
 
@@ -79,6 +79,17 @@ def test_a_picture_costs_one_upload_of_the_rows_that_count_and_one_download(emul
     program.detect([picture], Detect((64, 96), yolov8n.pixel_values, 0.5))
     upload, _ = backend.driver.copied_bytes
     assert picture.nbytes / 5 < upload < picture.nbytes / 4
+
+
+def test_a_picture_on_the_device_stays_there(emulated, yolov8n):
+    plan, backend = lower(yolov8n, [(3, 64, 96)]), emulated()
+    random, request = np.random.default_rng(0), Detect((64, 96), yolov8n.pixel_values, 0.0)
+    pictures = [random.integers(0, 256, (*size, 3), np.uint8) for size in ((301, 517), (9, 7))]
+    program, on_device = backend.compile(plan), DeviceArray(backend.driver, pictures[0])
+    backend.driver.copied_bytes.clear()
+    kept = program.detect([on_device, pictures[1]], request)
+    assert sum(backend.driver.copied_bytes) < pictures[0].nbytes / 4
+    checks.assert_same_bytes(kept, ReferenceProgram(plan).detect(pictures, request))
 
 
 def test_float_kernels_follow_the_float_reference(emulated, yolov8n):

@@ -25,12 +25,6 @@ GPUS = {
     90: H100,
 }
 GPUS[89] = replace(GPUS[89], multiprocessors=58, resident_threads=1536)
-PRODUCTS = {
-    Engine.FMA: "FFMA",
-    Engine.DP4A: "IDP.4A.U8.S8",
-    Engine.M8N8K16: "IMMA.8816.U8.S8",
-    Engine.M16N8K32: "IMMA.16832.U8.S8",
-}
 
 
 def yolov8n_launches(model, name, gpu):
@@ -66,9 +60,9 @@ def test_a_main_loop_is_mostly_the_intended_product(yolov8n, name, capability):
     launch = max((e for e in launches if e.layout and e.layout.slices > 1), key=lambda e: e.macs)
     assert_fits(launch, capability)
     engine, lines = launch.layout.shape.engine, sass.listing(launch.kernel, capability)
-    loop = sass.main_loop(lines, PRODUCTS[engine])
+    loop = sass.main_loop(lines, sass.PRODUCTS[engine])
     limit = {Engine.M8N8K16: 2, Engine.M16N8K32: 6}.get(engine, 1.5)
-    assert sass.count(loop, "") < limit * sass.count(loop, PRODUCTS[engine])
+    assert sass.count(loop, "") < limit * sass.count(loop, sass.PRODUCTS[engine])
     assert sass.count(loop, "LDSM" if engine.is_mma else "LDS")
     assert bool(sass.count(lines, "LDGSTS")) == (capability >= 80)
 

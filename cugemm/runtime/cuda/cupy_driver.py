@@ -52,24 +52,25 @@ class CupyDriver:
     def pinned(self, size_bytes: int) -> np.ndarray:
         return np.frombuffer(cuda.PinnedMemoryPointer(cuda.PinnedMemory(size_bytes), 0), np.uint8)
 
-    def device_floats(self, array: Any, stream: Any) -> Memory:
+    def borrow(self, array: Any, dtype: np.dtype, stream: Any) -> Memory:
+        wanted = "uint8" if dtype == np.uint8 else "float"
         # This runs on the caller's current stream, which is the one that DLPack makes wait.
         try:
             array = cupy.from_dlpack(array)
         except (TypeError, ValueError, BufferError) as error:
             raise InputError(
                 f"CuPy cannot read this GPU array ({probe.first_line(error)}). "
-                "Give a plain float32 one."
+                f"Give a plain {wanted} one."
             ) from None
-        if array.dtype.kind != "f" or array.device.id != self._device.id:
+        if not array.dtype.name.startswith(wanted) or array.device.id != self._device.id:
             raise InputError(
                 f"The input is {array.dtype} on GPU {array.device.id}. "
-                f"Give a float array on GPU {self._device.id}."
+                f"Give a {wanted} array on GPU {self._device.id}."
             )
-        floats = cupy.ascontiguousarray(array, np.float32)
+        packed = cupy.ascontiguousarray(array, dtype)
         stream.wait_event(cuda.get_current_stream().record())
         # The original too must outlive the conversion, since its owner may reuse its memory.
-        return cuda.UnownedMemory(floats.data.ptr, floats.nbytes, (array, floats), self._device.id)
+        return cuda.UnownedMemory(packed.data.ptr, packed.nbytes, (array, packed), self._device.id)
 
     def copy(self, to: int, source: int, size_bytes: int, stream: Any) -> None:
         cuda.runtime.memcpyAsync(to, source, size_bytes, cuda.runtime.memcpyDefault, stream.ptr)

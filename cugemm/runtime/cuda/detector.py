@@ -1,8 +1,9 @@
-"""From pictures in host memory to the anchors that pass the threshold."""
+"""From pictures to the anchors that pass the threshold."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from cugemm.kernels.cuda.map_launches import SELECTION_HEADER_BYTES
 from cugemm.kernels.letterbox import fit
 from cugemm.kernels.reference import stored_input
 from cugemm.plan import UINT8, Decode, Ingest, Pair, Plan
-from cugemm.runtime.cuda.driver import Driver, Event, Stream
+from cugemm.runtime.cuda.driver import Driver, Event, Memory, Stream
 from cugemm.runtime.cuda.network import Call, Network
 from cugemm.runtime.program import Detect
 
@@ -23,22 +24,23 @@ _FIRST_DOWNLOAD_BYTES = 64 * 1024
 
 @dataclass(frozen=True, eq=False)
 class _Sampling:
-    """A letterbox, restated for a copy of the picture that has only the rows that count."""
+    """A letterbox. For a picture in host memory, it reads a copy of only the rows that count."""
 
-    used_rows: np.ndarray
+    copied_rows: np.ndarray
     taps: np.ndarray  # as bytes: those of the rows, then those of the columns
     size: Pair
     corner: Pair
 
 
 @lru_cache(maxsize=64)
-def _sampling(picture_size: Pair, input_size: Pair) -> _Sampling:
+def _sampling(picture_size: Pair, input_size: Pair, is_on_host: bool) -> _Sampling:
     box = fit(picture_size, input_size)
-    rows = box.rows.copy()
-    used_rows = np.unique(rows[:, :2][rows[:, 2:] > 0])
-    rows[:, :2] = np.searchsorted(used_rows, rows[:, :2]) * (rows[:, 2:] > 0)
+    rows, copied_rows = box.rows.copy(), np.empty(0, np.intp)
+    if is_on_host:
+        copied_rows = np.unique(rows[:, :2][rows[:, 2:] > 0])
+        rows[:, :2] = np.searchsorted(copied_rows, rows[:, :2]) * (rows[:, 2:] > 0)
     taps = np.concatenate([rows, box.columns]).ravel().view(np.uint8)
-    return _Sampling(used_rows, taps, (box.height, box.width), (box.top, box.left))
+    return _Sampling(copied_rows, taps, (box.height, box.width), (box.top, box.left))
 
 
 class _Slot:
@@ -52,6 +54,7 @@ class _Slot:
         self._selection = driver.allocate(size_bytes)
         self._selected = driver.pinned(size_bytes)
         self._staged = np.empty(0, np.uint8)
+        self._borrowed: Memory | None = None  # a caller's picture on the GPU
 
         launch = map_launches.letterbox(ingest)
         (self._letterbox,) = driver.load([launch.kernel])
@@ -75,28 +78,28 @@ class _Slot:
                 calls[index] = (lambda _: None) if launch.writes else next(selections)
         return calls
 
-    def upload(
-        self, picture: np.ndarray, table: np.ndarray, confidence: float, stream: Stream
-    ) -> None:
-        """One copy carries the pixel table, the filter taps and the picture."""
-        height, width, _ = picture.shape
-        sampling = _sampling((height, width), self._ingest.target.shape[:2])
+    def upload(self, picture: Any, table: np.ndarray, confidence: float, stream: Stream) -> None:
+        """One copy carries the pixel table, the filter taps and, from the host, the picture."""
+        (height, width, _), is_on_host = picture.shape, isinstance(picture, np.ndarray)
+        self._borrowed = None if is_on_host else self._driver.borrow(picture, UINT8, stream)
+        sampling = _sampling((height, width), self._ingest.target.shape[:2], is_on_host)
         start = _TABLE_BYTES + len(sampling.taps)
-        end = start + len(sampling.used_rows) * width * 3
+        end = start + len(sampling.copied_rows) * width * 3
         if end > len(self._staged):
             # Pinning is slow, so leave room for the next pictures to be a little larger.
             room = end + end // 2
             self._picture, self._staged = self._driver.allocate(room), self._driver.pinned(room)
         self._staged[:_TABLE_BYTES] = table
         self._staged[_TABLE_BYTES:start] = sampling.taps
-        rows = self._staged[start:end].reshape(-1, width, 3)
-        picture.take(sampling.used_rows, axis=0, out=rows, mode="clip")  # "raise" would buffer
+        if is_on_host:
+            rows = self._staged[start:end].reshape(-1, width, 3)
+            picture.take(sampling.copied_rows, 0, out=rows, mode="clip")  # "raise" would buffer
         address = self._picture.ptr
         self._driver.copy(address, self._staged.ctypes.data, end, stream)
 
         step = self._arguments[0]
         step["table"], step["weights"] = address, address + _TABLE_BYTES
-        step["source"] = (address + start, 3 * width, 3)
+        step["source"] = (self._borrowed.ptr if self._borrowed else address + start, 3 * width, 3)
         step["source_size"], step["padding"] = sampling.size, sampling.corner
         step["scale"] = confidence
 
@@ -111,6 +114,7 @@ class _Slot:
 
     def collect(self, computed: Event, stream: Stream) -> np.ndarray:
         computed.synchronize()
+        self._borrowed = None
         count = int(self._selected[:4].view(np.uint32)[0])
         end = SELECTION_HEADER_BYTES + 4 * count * self._row_words
         if end > _FIRST_DOWNLOAD_BYTES:
@@ -135,7 +139,7 @@ class Detector:
             self._table = (key, words.ravel().view(np.uint8))
         return self._table[1]
 
-    def detect(self, pictures: Sequence[np.ndarray], request: Detect) -> list[np.ndarray]:
+    def detect(self, pictures: Sequence[Any], request: Detect) -> list[np.ndarray]:
         table = self._table_for(request.pixel_values)
         kept: list[np.ndarray] = []
         under_way: list[tuple[_Slot, Event]] = []

@@ -60,8 +60,8 @@ class Driver(Protocol):
     def pinned(self, size_bytes: int) -> np.ndarray:
         """uint8 host memory that the GPU can copy while the host goes on."""
 
-    def device_floats(self, array: Any, stream: Any) -> Memory:
-        """A DLPack array on the GPU as contiguous float32, ready for work on `stream`."""
+    def borrow(self, array: Any, dtype: np.dtype, stream: Any) -> Memory:
+        """A DLPack array on the GPU as contiguous float32 or uint8, ready for work on `stream`."""
 
     def copy(self, to: int, source: int, size_bytes: int, stream: Any) -> None:
         """Queue a copy between any two addresses, on the host or the device."""

@@ -3,16 +3,16 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from math import ceil
 from typing import Any
 
 import numpy as np
 
-from cugemm.errors import PlanError
+from cugemm.errors import InputError, PlanError
 from cugemm.kernels.cuda.launch import Launch
-from cugemm.plan import Plan
+from cugemm.plan import FLOAT32, Plan
 from cugemm.runtime.cuda import probe
 from cugemm.runtime.cuda.detector import Detector
 from cugemm.runtime.cuda.driver import Driver, Graph, Memory
@@ -75,10 +75,8 @@ class CudaProgram(Program):
 
     def _sources(self, inputs: Sequence[Any]) -> list[np.ndarray | Memory]:
         """The inputs where a copy can read them. Keep these until the stream has finished."""
-        return [
-            each if isinstance(each, np.ndarray) else self._driver.device_floats(each, self._stream)
-            for each in inputs
-        ]
+        borrow = partial(self._driver.borrow, dtype=FLOAT32, stream=self._stream)
+        return [each if isinstance(each, np.ndarray) else borrow(each) for each in inputs]
 
     def _upload(
         self, network: Network, sources: Sequence[np.ndarray | Memory], first: int, size: int
@@ -116,8 +114,11 @@ class CudaProgram(Program):
     def _detector(self) -> Detector:
         return Detector(self._driver, self._stream, self._network(1)[0], self._plan)
 
-    def detect(self, pictures: Sequence[np.ndarray], request: Detect) -> list[np.ndarray]:
+    def detect(self, pictures: Sequence[Any], request: Detect) -> list[np.ndarray]:
+        """Pictures may also be DLPack arrays on the GPU."""
         if not self._plan.is_detector:
+            if not all(isinstance(picture, np.ndarray) for picture in pictures):
+                raise InputError("This model's pictures are fitted on the host. Copy them there.")
             return super().detect(pictures, request)
         with self._turn():
             return self._detector.detect(pictures, request)
