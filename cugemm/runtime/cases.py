@@ -99,7 +99,7 @@ class CaseBuilder:
         source = source or self.source(shape.size, shape.channels)
         reach = (np.array(shape.kernel) - 1) * shape.dilation + 1
         top, left = shape.padding or (reach // 2).tolist()
-        height, width = ((np.array(shape.size) + [2 * top, 2 * left] - reach) // shape.stride) + 1
+        height, width = (np.add(shape.size, (2 * top, 2 * left)) - reach) // shape.stride + 1
         target = self._target((int(height), int(width)), shape.outputs, wide)
         weights = self._weights((shape.outputs, *shape.kernel, shape.channels))
         zero_point = 0 if self._fill == "extremes" else int(self._random.integers(100, 156))

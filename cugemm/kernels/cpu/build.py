@@ -1,5 +1,6 @@
 """Compile the kernels for one instruction set, and write the object code to standard output.
 
+The arguments are LLVM's triple, CPU name and features.
 `library` runs this as its own process, so that programs never import Numba or pay for its memory.
 Numba turns the Python into LLVM IR; that is then optimized once, whole, for the real target.
 """
@@ -27,13 +28,12 @@ define void @{entry}(i64 %a, i64 %b, i64 %c, i64 %d) {{
 """
 
 
-def build() -> bytes:
+def build(machine: llvm.TargetMachine) -> bytes:
     arguments = (numba.int64,) * 4
     schedule.work.compile(arguments)
     work = schedule.work.overloads[arguments].fndesc.mangled_name
     source = schedule.work.inspect_llvm(arguments).replace(DEFERRED, "")
     module = llvm.parse_assembly(source + _ENTRY.format(entry=ENTRY_POINT, work=work))
-    machine = target_machine(ISA)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     for value in (*module.functions, *module.global_variables):
         if value.name != ENTRY_POINT and not value.is_declaration:
@@ -55,4 +55,4 @@ def build() -> bytes:
 
 
 if __name__ == "__main__":
-    sys.stdout.buffer.write(build())
+    sys.stdout.buffer.write(build(target_machine(*sys.argv[1:])))

@@ -70,10 +70,9 @@ def host_features() -> frozenset[str]:
     return frozenset(name for name, usable in llvm.get_host_cpu_features().items() if usable)
 
 
-def target_machine(isa: InstructionSet) -> llvm.TargetMachine:
+def target_machine(triple: str, cpu: str, features: str) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    triple, cpu, features = target_of(isa)
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu=cpu, features=features, opt=3, reloc="pic", codemodel="small"
     )

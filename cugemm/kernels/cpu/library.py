@@ -29,7 +29,8 @@ def load(isa: InstructionSet) -> Work:
     """`schedule.work`, which runs without the GIL. The CPU must have the instruction set."""
     with _lock:
         if isa not in _loaded:
-            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(isa))
+            machine = target_machine(*target_of(isa))
+            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
             engine.add_object_file(llvm.ObjectFileRef.from_data(object_code(isa)))
             engine.finalize_object()
             signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
@@ -76,7 +77,8 @@ def _build(isa: InstructionSet) -> bytes:
         "NUMBA_OPT": "0",
         "PYTHONPATH": os.pathsep.join([str(_PACKAGE.parent), *filter(None, sys.path)]),
     }
-    command = [sys.executable, "-P", "-m", "cugemm.kernels.cpu.build"]
+    # Under an emulator the child can see another CPU than we do, so it is told the target.
+    command = [sys.executable, "-P", "-m", "cugemm.kernels.cpu.build", *target_of(isa)]
     build = subprocess.run(command, env=environment, capture_output=True, stdin=subprocess.DEVNULL)
     if build.returncode:
         reason = build.stderr.decode(errors="replace").strip().rpartition("\n")[2]

@@ -83,7 +83,7 @@ def _best_logit(scores: int, stride: int, classes: int, count: int) -> float:
 def decode(step: Any, first: int, end: int, output: int, picture: Any, scratch: int) -> None:
     """Twin of reference.decode, with a cell in each lane.
 
-    Given the picture's `kept`, a byte per anchor, it skips the cells with no logit above its floor.
+    Given `picture.kept`, a byte per anchor, it skips the cells with no logit above the floor.
     """
     kept, floor, bins, classes = (
         picture.kept,

@@ -61,7 +61,8 @@ PICTURE = _record(
 )
 RESIZE_PIXELS = 8  # made at once, so `columns` is padded to a multiple
 
-JOB = _record("steps step_count counters lanes scratch scratch_bytes picture pause stamp")
+# `epoch` counts the passes made so far.
+JOB = _record("epoch steps step_count counters lanes scratch scratch_bytes picture pause stamp")
 
 # The epilogue's numbers for 16 output channels.
 CHANNELS = np.dtype(

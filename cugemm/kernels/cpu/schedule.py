@@ -110,3 +110,5 @@ def work(job_address: int, lane: int, first_epoch: int, samples: int) -> None:
             _run_step(job, index, lane, first_epoch + sample, sample)
             if lane == 0 and job.stamp:
                 atomics.call_back(job.stamp)
+    if lane == 0:  # counted here, where Ctrl-C cannot part it from the counters
+        job.epoch = first_epoch + samples

@@ -147,7 +147,7 @@ def _multiply_with_loops(
 
 
 def for_any_width(make: Callable[[int], Any], widest: int = ISA.tile_channels) -> Any:
-    """Make `run(channels, *arguments)`, which calls the kernel that `make` builds for that width."""
+    """Make `run(channels, *arguments)`, which calls the kernel that `make` built for those."""
     this = make(widest)
     if widest == 16:
         return inlined(lambda channels, *arguments: this(*arguments))

@@ -87,7 +87,7 @@ class Crew:
                     os.sched_setaffinity(helper.native_id or 0, allowed - {core} or allowed)
 
     def _start(self) -> None:
-        self._process, self._avoided_core = os.getpid(), None
+        _dismiss(self._inboxes)
         self._inboxes[:] = [SimpleQueue() for _ in range(self.size - 1)]
         self._helpers = []
         for lane, inbox in enumerate(self._inboxes, start=1):
@@ -95,3 +95,4 @@ class Crew:
             helper = threading.Thread(target=_serve, args=arguments, name="cugemm", daemon=True)
             helper.start()
             self._helpers.append(helper)
+        self._process, self._avoided_core = os.getpid(), None

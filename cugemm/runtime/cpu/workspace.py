@@ -38,7 +38,7 @@ class Job:
 
     def __init__(self, steps: np.ndarray, scratch: np.ndarray, crew: Crew) -> None:
         self.picture = np.zeros((), PICTURE)
-        self._crew, self._lanes, self._epoch = crew, len(scratch), 0
+        self._crew, self._lanes = crew, len(scratch)
         counters = aligned_empty(len(steps) * (self._lanes + 1) * CACHE_LINE_BYTES)
         counters[:] = 0
         self.record = np.zeros((), JOB)
@@ -54,12 +54,11 @@ class Job:
         }.items():
             self.record[name] = value
         self._address = self.record.ctypes.data
+        self._epoch = self.record["epoch"].item
         self._memory = (self.record, steps, counters, scratch)
 
     def run(self, samples: int = 1) -> None:
-        epoch = self._epoch
-        self._epoch += samples
-        self._crew.run(self._address, self._lanes, epoch, samples, self._memory)
+        self._crew.run(self._address, self._lanes, self._epoch(), samples, self._memory)
 
 
 class Workspace:
