@@ -72,7 +72,7 @@ def run(
     profile = profile or cuda_profile
     if not (sources or input_bin or bench or profile):
         raise click.UsageError("Give a picture or a folder, or a tensor with --input-bin.")
-    if output == "" or (output and not (sources or input_bin)):
+    if output in ("", "-") or (output and not (sources or input_bin)):
         raise click.UsageError("-o needs a path, and a picture to label.")
     check_thresholds(conf, iou)
     pictures, failures = _find(sources)
@@ -97,12 +97,14 @@ def run(
         if pictures or output:
             session.picture_size()  # A model that takes no pictures is refused once, not for each.
         job = _Job(session, conf, iou, as_json, inputs, bench, profile, cuda_profile, dump_layers)
+        given = _read_tensor(input_bin, session) if input_bin else None
+        if given is not None and session.task == "detect":
+            _note_wrong_range(given, model.pixel_values)
         if not pictures:
-            tensor = _read_tensor(input_bin, session) if input_bin else _noise(session)
+            tensor = _noise(session) if given is None else given
             picture = _as_picture(tensor, model.pixel_values) if session.task == "detect" else None
             job.report(input_bin, picture, tensor, targets[0])
             return
-        given = _read_tensor(input_bin, session) if input_bin else None
         for found, target in zip(pictures, targets, strict=True):
             try:
                 job.report(found.path, load_picture(found.path), given, target)
@@ -264,6 +266,17 @@ def _read_tensor(path: Path, session: Session) -> np.ndarray:
     if not np.isfinite(tensor).all():
         raise InputError(f"{path}: holds NaN or infinity. Write finite little-endian float32.")
     return tensor
+
+
+def _note_wrong_range(tensor: np.ndarray, pixel_values: np.ndarray) -> None:
+    """Pixels that were never scaled would otherwise just give no boxes."""
+    low, high = pixel_values.min(), pixel_values.max()
+    overshoot = (high - low) / 4  # as much as cubic resizing can add
+    if tensor.min() < low - overshoot or tensor.max() > high + overshoot:
+        notice(
+            f"The tensor runs from {tensor.min():.4g} to {tensor.max():.4g}, but this model takes "
+            f"{low:.4g} to {high:.4g}, so its boxes may be wrong. Scale the tensor."
+        )
 
 
 def _as_picture(tensor: np.ndarray, pixel_values: np.ndarray) -> np.ndarray:

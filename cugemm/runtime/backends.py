@@ -4,7 +4,6 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -97,7 +96,16 @@ def open_engine(model: Model, shapes: Shapes, kernel: str, threads: int | None) 
         return engine
 
     if kernel != "auto":
-        return compiled(kernel)
+        try:
+            return compiled(kernel)
+        except KernelUnavailableError as error:
+            if not is_cuda(kernel):
+                raise
+            # The cause speaks of the machine, and may not say what else there is.
+            on_cpu = (AUTO_INT8 if model.is_quantized else _AUTO_FLOAT)[-1]
+            raise KernelUnavailableError(
+                f"{kernel} cannot run here. {error} The kernel {on_cpu} needs no GPU."
+            ) from None
     *on_gpu, on_cpu = AUTO_INT8 if model.is_quantized else _AUTO_FLOAT
     reason = ""
     for name in on_gpu:
@@ -124,9 +132,13 @@ def cuda_kernel_for(model: Model, kernel: str) -> str:
         return kernel
     *better, last, _ = AUTO_INT8 if model.is_quantized else _AUTO_FLOAT
     for name in better:
-        with suppress(KernelUnavailableError):
+        try:
             open_backend(name).close()
             return name
+        except DeviceError as error:
+            _log.warning("Using %s. %s", last, error)
+        except KernelUnavailableError:
+            pass  # Either `last` runs, or its own error says why not.
     return last
 
 

@@ -133,6 +133,7 @@ def test_a_full_disk_leaves_no_partial_file(run, monkeypatch):
         ("photo.jpg -o out.doc", "not a picture's name"),
         ("photo.jpg -o notes.txt/out.jpg", "not a folder"),
         ("photo.jpg notes.txt -o out.jpg", "Give a folder"),
+        ("photo.jpg -o -", "needs a path"),
         ("photo.jpg --conf 25", "conf must be from 0 to 1"),
         ("photo.jpg --imgsz 100", "multiples of 32"),
         ("photo.jpg --imgsz big", "HEIGHTxWIDTH"),
@@ -170,6 +171,13 @@ def test_a_raw_tensor_stands_for_its_picture(run, session):
     alone = json.loads(run("--input-bin", "input.bin", "--json", "-o", "out.png", "--conf", 1).out)
     assert (alone["width"], alone["height"]) == (64, 64)
     np.testing.assert_array_equal(session.preprocess("out.png"), session.preprocess("photo.jpg"))
+
+
+@pytest.mark.parametrize(("scale", "noticed"), [(1, False), (255, True)])
+def test_a_tensor_of_unscaled_pixels_gets_a_notice(run, session, scale, noticed):
+    (scale * session.preprocess("photo.jpg")).tofile("input.bin")
+    status, _, err = run("--input-bin", "input.bin")
+    assert (status, "this model takes 0 to 1" in err) == (0, noticed)
 
 
 def test_a_model_with_no_head_gives_its_outputs(run, raw_model):

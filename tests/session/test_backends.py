@@ -2,6 +2,7 @@ import pytest
 
 import cugemm
 from cugemm import DeviceError, KernelUnavailableError
+from cugemm.graph.model import load_model
 from cugemm.runtime import backends
 from cugemm.runtime.reference import ReferenceBackend
 
@@ -43,8 +44,16 @@ def test_auto_runs_a_float_model_and_suggests_quantizing(float_detector, failure
 
 def test_a_named_kernel_never_falls_back(int8_detector, failures):
     failures["cuda-int8-fused"] = KernelUnavailableError("No driver.")
-    with pytest.raises(KernelUnavailableError, match="No driver"):
+    with pytest.raises(KernelUnavailableError, match=r"fused cannot .* No driver.* cpu-int8"):
         cugemm.load(int8_detector, "cuda-int8-fused")
+
+
+def test_profiles_step_down_from_a_wrong_kernel_but_stay_on_the_gpu(
+    int8_detector, failures, caplog
+):
+    failures["cuda-int8-mma"] = DeviceError("Tensor cores gave wrong bytes.")
+    assert backends.cuda_kernel_for(load_model(int8_detector), "auto") == "cuda-int8-fused"
+    assert caplog.messages == ["Using cuda-int8-fused. Tensor cores gave wrong bytes."]
 
 
 @pytest.mark.parametrize("kernel", ["cpu-int8", "cuda-int8-fused", "reference"])
