@@ -39,13 +39,16 @@ _TO_UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_ROWS_BECOME_COLUMNS = (5, 6, 7, 8)
+_FIRST_ROW_COMES_LAST = (3, 4, 6, 7)
+_STRIP_PIXELS = 2**18
 
 
 def load_picture(source: PictureSource) -> np.ndarray:
     """The upright picture as C-contiguous uint8 RGB [height, width, 3].
 
-    The result may be read-only, and may be `source` itself. Alpha is dropped, as it is by the
-    loaders that detectors are trained with.
+    The result may be `source` itself. Alpha is dropped, as it is by the loaders that detectors
+    are trained with.
     """
     if isinstance(source, np.ndarray):
         return _from_array(source)
@@ -126,16 +129,33 @@ def _from_image(image: Image.Image, name: str) -> np.ndarray:
     _check_size(name, *image.size)
     image.load()  # This turns a TIFF upright and drops its tag, so read the tag afterwards.
     try:
-        turn = _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     except (SyntaxError, ValueError):  # Viewers show a picture with broken EXIF as it is stored.
-        turn = None
+        orientation = 1
     if image.mode.startswith(("I", "F")):
         image = _to_eight_bits(image, name)
     if image.mode == "P" and "transparency" in image.info:  # Pillow warns on the direct way.
         image = image.convert("RGBA")
-    if image.mode != "RGB":
-        image = image.convert("RGB")
-    return np.asarray(image if turn is None else image.transpose(turn))
+    return _upright_rgb(image, orientation)
+
+
+def _upright_rgb(image: Image.Image, orientation: int) -> np.ndarray:
+    """In strips: converting, turning and exporting would each copy the whole picture."""
+    width, height = image.size
+    is_sideways = orientation in _ROWS_BECOME_COLUMNS
+    pixels = np.empty((width, height, 3) if is_sideways else (height, width, 3), np.uint8)
+    rows = max(1, _STRIP_PIXELS // width)
+    for top in range(0, height, rows):
+        bottom = min(top + rows, height)
+        strip = image.crop((0, top, width, bottom))
+        if strip.mode != "RGB":
+            strip = strip.convert("RGB")
+        if orientation in _TO_UPRIGHT:
+            strip = strip.transpose(_TO_UPRIGHT[orientation])
+        start = height - bottom if orientation in _FIRST_ROW_COMES_LAST else top
+        place = slice(start, start + bottom - top)
+        pixels[(slice(None), place) if is_sideways else place] = np.asarray(strip)
+    return pixels
 
 
 def _to_eight_bits(gray: Image.Image, name: str) -> Image.Image:

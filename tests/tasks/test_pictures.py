@@ -27,7 +27,10 @@ STORED = {
 
 @pytest.mark.parametrize("suffix", [".png", ".webp", ".tif"])
 @pytest.mark.parametrize("orientation", STORED)
-def test_orientation_is_applied_once_however_the_picture_arrives(tmp_path, orientation, suffix):
+def test_orientation_is_applied_once_however_the_picture_arrives(
+    tmp_path, monkeypatch, orientation, suffix
+):
+    monkeypatch.setattr(pictures, "_STRIP_PIXELS", 280)  # several strips, and a short last one
     exif = Image.Exif()
     exif[0x0112] = orientation
     path = tmp_path / f"picture{suffix}"
