@@ -1,0 +1,64 @@
+"""What the compiler made of the inner loops."""
+
+import re
+import subprocess
+
+import pytest
+
+from cugemm.kernels.cpu import library
+from cugemm.kernels.cpu.isa import INSTRUCTION_SETS, TILE_ROWS, host_architecture
+from tests.cpu.builds import require
+
+VECTOR_SETS = [isa for isa in INSTRUCTION_SETS.values() if isa.architecture]
+JUMP = re.compile(r"^(?:j\w+|b\.\w+|cbn?z \w+,) ([0-9a-f]+) ")
+STACK_VECTOR = re.compile(r"%[xyz]mm.*\(%rsp\)|\(%rsp\).*%[xyz]mm|\bq\d+.*\[sp")
+
+
+@pytest.fixture(scope="module", params=VECTOR_SETS, ids=lambda isa: isa.name)
+def built(request, tmp_path_factory):
+    """An instruction set, its instructions by address, and its symbol table."""
+    isa, path = request.param, tmp_path_factory.mktemp("object") / "kernels.o"
+    native = isa.architecture == host_architecture()
+    objdump = "objdump" if native else f"{isa.architecture}-linux-gnu-objdump"
+    require(objdump)
+    path.write_bytes(library.object_code(isa))
+    text = subprocess.check_output([objdump, "-dt", "--no-show-raw-insn", path], text=True)
+    lines = re.findall(r"^ +([0-9a-f]+):\t(.*)", text, re.MULTILINE)
+    return isa, {int(address, 16): " ".join(line.split()) for address, line in lines}, text
+
+
+def innermost_loops(instructions):
+    spans = [
+        (int(jump[1], 16), address)
+        for address, line in instructions.items()
+        if (jump := JUMP.match(line)) and int(jump[1], 16) < address
+    ]
+    for start, end in spans:
+        body = [line for address, line in instructions.items() if start <= address <= end]
+        if sum(bool(JUMP.match(line)) for line in body) <= 2:  # one may be its exit
+            yield body
+
+
+def test_multiplies_fill_their_loops_and_stay_in_registers(built):
+    isa, instructions, _ = built
+    loops = list(innermost_loops(instructions))
+    for dot in filter(None, (isa.byte_dot, isa.word_dot)):
+        counted = [(sum(dot in line for line in loop), loop) for loop in loops]
+        tiles = [(count, loop) for count, loop in counted if count >= TILE_ROWS]
+        assert len(tiles) >= isa.tile_channels // 16, dot
+        for count, loop in tiles:
+            assert not any(STACK_VECTOR.search(line) for line in loop), "\n".join(loop)
+            if not isa.may_saturate:
+                assert len(loop) <= 3.2 * count, "\n".join(loop)
+
+
+def test_uses_no_instruction_beyond_its_set(built):
+    isa, instructions, _ = built
+    text = "\n".join(instructions.values())
+    assert bool(re.search(r"%zmm|%k\d|%[xy]mm(1[6-9]|[23]\d)", text)) == (isa.name == "vnni")
+    assert ("vpdp" in text) == ("vnni" in isa.name)
+    assert bool(re.search(r"^vpdp", text, re.MULTILINE)) == (isa.name == "vnni")  # else "{vex}"
+
+
+def test_calls_nothing_outside_itself(built):
+    assert re.findall(r"\*UND\*.*", built[2]) == []

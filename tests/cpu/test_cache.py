@@ -1,0 +1,118 @@
+"""The kernel cache, from fresh processes."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import cugemm
+from cugemm.kernels.cpu import isa as instruction_sets
+from cugemm.kernels.cpu import library
+from tests.cpu.builds import require
+
+SCALAR = instruction_sets.find("scalar")
+CHECK = """
+import sys
+from cugemm.runtime import selftest
+from cugemm.runtime.cpu import CpuBackend
+backend = CpuBackend(sys.argv[1])
+assert not any(selftest.mismatch(backend, case) for case in selftest.cases(quick=True))
+assert "numba" not in sys.modules
+print(backend.name)
+"""
+
+
+def start(folder, kernel="scalar-int8", emulator=(), **environment):
+    command = [*emulator, sys.executable, "-c", CHECK, kernel]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, cwd=folder, env=os.environ | environment, text=True, **pipes)
+
+
+def finished(process):
+    output, notices = process.communicate()
+    assert process.returncode == 0, notices
+    return output.strip(), notices
+
+
+def test_four_processes_start_at_once_from_a_read_only_install(tmp_path):
+    install, cache = tmp_path / "install", tmp_path / "cache"
+    ignore = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(cugemm.__file__).parent, install / "cugemm", ignore=ignore)
+    files = sorted(install.rglob("*"))
+    for path in files:
+        path.chmod(0o555)
+    settings = {"CUGEMM_CACHE_DIR": str(cache), "PYTHONDONTWRITEBYTECODE": "1"}
+    users_own = {"NUMBA_DISABLE_JIT": "1", "NUMBA_BOUNDSCHECK": "1"}
+    processes = [start(install, **settings, **users_own) for _ in range(4)]
+    assert "compiling" in "".join(finished(process)[1] for process in processes)
+    assert finished(start(install, **settings)) == ("scalar-int8", "")
+    assert len(list(cache.iterdir())) == 1
+    assert sorted(install.rglob("*")) == files
+
+
+@pytest.fixture
+def builds(tmp_path, monkeypatch):
+    """Stands in for the compiler, and lists what it was asked for."""
+    asked = []
+
+    def build(isa):
+        asked.append(isa)
+        return f"code number {len(asked)}".encode()
+
+    monkeypatch.setenv("CUGEMM_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(library, "_build", build)
+    return asked
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?"]
+)
+def test_a_damaged_file_is_rebuilt(builds, tmp_path, damage):
+    assert library.object_code(SCALAR) == library.object_code(SCALAR) == b"code number 1"
+    (path,) = (tmp_path / "cache").iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert library.object_code(SCALAR) == library.object_code(SCALAR) == b"code number 2"
+
+
+def test_another_builds_file_is_refused_under_any_name(builds, tmp_path):
+    library.object_code(SCALAR)
+    (ours,) = (tmp_path / "cache").iterdir()
+    library.object_code(replace(SCALAR, lanes=8))
+    (theirs,) = set((tmp_path / "cache").iterdir()) - {ours}
+    theirs.replace(ours)
+    assert library.object_code(SCALAR) == b"code number 3"
+
+
+def test_another_cpu_gets_its_own_build(builds, monkeypatch):
+    library.object_code(SCALAR)
+    monkeypatch.setattr(instruction_sets, "host_features", lambda: frozenset({"sse2"}))
+    assert library.object_code(SCALAR) == b"code number 2"
+
+
+@pytest.mark.parametrize("source", ["plan.py", "kernels/constants.py", "kernels/cpu/dot.py"])
+def test_an_edited_source_gets_its_own_build(builds, tmp_path, monkeypatch, source):
+    library.object_code(SCALAR)
+    copy = shutil.copytree(library._PACKAGE, tmp_path / "package")
+    monkeypatch.setattr(library, "_PACKAGE", copy)
+    assert library.object_code(SCALAR) == b"code number 1"
+    (copy / source).write_text("edited")
+    assert library.object_code(SCALAR) == b"code number 2"
+
+
+def test_runs_with_nowhere_to_write(builds, tmp_path, capsys):
+    (tmp_path / "cache").write_text("a file where the folder should be")
+    assert library.object_code(SCALAR) == b"code number 1"
+    assert "Set CUGEMM_CACHE_DIR" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("cpu", "chosen"), [("Haswell", "avx2-int8"), ("SandyBridge", "scalar-int8")])
+def test_an_older_cpu_shares_the_cache(cpu, chosen):
+    if instruction_sets.host_architecture() != "x86_64":
+        pytest.skip("needs an x86 Python")
+    require("qemu-x86_64")
+    process = start(library._PACKAGE.parent, "cpu-int8", ["qemu-x86_64", "-cpu", cpu])
+    assert finished(process)[0] == chosen

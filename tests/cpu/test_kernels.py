@@ -1,0 +1,98 @@
+"""Every build of the kernels gives the reference's bytes."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from cugemm.plan import Activation, Conv, Ingest, Plan
+from cugemm.runtime import selftest
+from cugemm.runtime.cases import CaseBuilder, ConvShape
+from cugemm.runtime.program import Detect
+from cugemm.runtime.reference import ReferenceProgram
+
+
+def test_self_test(backend):
+    assert [found for case in selftest.cases() if (found := selftest.mismatch(backend, case))] == []
+
+
+def random_shape(random):
+    def pair(low, high):
+        return tuple(random.integers(low, high + 1, 2).tolist())
+
+    channels, outputs = (16 * count for count in pair(1, 7))
+    if random.random() < 0.4:
+        return ConvShape(pair(3, 30), channels, outputs, (3, 3), padding=pair(0, 2))
+    channels = 4 if random.random() < 0.25 else channels
+    geometry = (pair(1, 4), pair(1, 3), pair(1, 2), pair(0, 3))
+    return ConvShape(pair(7, 30), channels, outputs, *geometry)
+
+
+def test_random_convolutions(backend):
+    random = np.random.default_rng(0)
+    for seed in range(30):
+        case = selftest.conv_case(random_shape(random), "random", seed)
+        assert selftest.mismatch(backend, case) is None
+
+
+def sums_case(shape, weights, pixel):
+    """A convolution whose output is its sums, on an input of one value."""
+    builder = CaseBuilder()
+    builder.conv(shape, Activation.NONE, wide=True)
+    case = builder.finish("sums")
+    ingest, conv, emit = case.plan.steps
+    ones = np.ones(shape.outputs, np.float32)
+    plain = replace(
+        conv.epilogue, sum_offset=0 * conv.epilogue.sum_offset, scale=ones, bias=0 * ones
+    )
+    filled = np.resize(np.int8(weights), conv.weights.shape)
+    steps = (ingest, replace(conv, weights=filled, epilogue=plain), emit)
+    return replace(case.plan, steps=steps), [np.full_like(case.inputs[0], pixel)]
+
+
+# 112 channels stay just within Winograd's range at these weights, and 128 go past it.
+@pytest.mark.parametrize(("channels", "kernel"), [(64, 1), (112, 3), (128, 3)])
+@pytest.mark.parametrize("weight", [127, -128])
+def test_largest_sums_do_not_saturate(backend, channels, kernel, weight):
+    shape = ConvShape((7, 9), channels, 32, (kernel, kernel), padding=(0, 0))
+    plan, inputs = sums_case(shape, weight, 255)
+    (sums,) = backend.compile(plan).run(inputs)
+    assert (sums == np.float32(255 * weight * channels * kernel**2)).all()
+
+
+@pytest.mark.parametrize("pixel", [31, 32, 33, 63, 64, 65, 127, 128, 129, 130])
+def test_sums_on_both_sides_of_each_int16_limit(backend, pixel):
+    for weight in (127, -128):
+        plan, inputs = sums_case(ConvShape((2, 5), 64, 16), weight, pixel)
+        assert (backend.compile(plan).run(inputs)[0] == pixel * weight * 64).all()
+
+
+def detector(channels):
+    builder = CaseBuilder()
+    source = builder.rough_source((36, 44), 3 if channels == 4 else channels)
+    stem = builder.conv(ConvShape((36, 44), channels, 16, (2, 2), (2, 2)), source=source)
+    builder.head([stem], classes=18, bins=16)
+    plan = builder.finish("detector").plan
+    first = plan.steps[0]
+    port = replace(first.port, shape=(3, 36, 44))
+    # The builder's other inputs only fill channels that nothing here reads.
+    rest = [step for step in plan.steps if not isinstance(step, Ingest)]
+    return Plan((port,), plan.outputs, (Ingest("input", port, first.target, 255.0), *rest))
+
+
+@pytest.mark.parametrize("channels", [4, 16])
+@pytest.mark.parametrize("gain", [1, 0.7], ids=["plain pixels", "pixel table"])
+def test_detect_keeps_what_run_would(backend, channels, gain):
+    plan, random = detector(channels), np.random.default_rng(1)
+    assert plan.is_detector and isinstance(plan.steps[1], Conv)
+    values = np.arange(256) / 255 * gain ** np.arange(3)[:, None]
+    sizes = [(1, 1), (2, 1), (1, 300), (400, 2), (36, 44), (72, 88), (108, 132), (17, 91), (90, 31)]
+    pictures = [random.integers(0, 256, (*size, 3), np.uint8) for size in sizes]
+    program, counts = backend.compile(plan), set()
+    for confidence in (0, 0.99, 0.9999, 1):
+        request = Detect((36, 44), values.astype(np.float32), confidence)
+        expected = ReferenceProgram(plan).detect(pictures, request)
+        for want, got in zip(expected, program.detect(pictures, request), strict=True):
+            assert got.tobytes() == want.tobytes()
+            counts.add(len(got))
+    assert len(counts) > 3
