@@ -34,9 +34,8 @@ def innermost_loops(instructions):
         if (jump := JUMP.match(line)) and int(jump[1], 16) < address
     ]
     for start, end in spans:
-        body = [line for address, line in instructions.items() if start <= address <= end]
-        if sum(bool(JUMP.match(line)) for line in body) <= 2:  # one may be its exit
-            yield body
+        if not any(start <= inner < inner_end < end for inner, inner_end in spans):
+            yield [line for address, line in instructions.items() if start <= address <= end]
 
 
 def test_multiplies_fill_their_loops_and_stay_in_registers(built):

@@ -30,7 +30,8 @@ def load(isa: InstructionSet) -> Work:
     with _lock:
         if isa not in _loaded:
             machine = target_machine(*target_of(isa))
-            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+            # LLVM's own memory manager can put the constants out of the code's 2 GiB reach.
+            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
             engine.add_object_file(llvm.ObjectFileRef.from_data(object_code(isa)))
             engine.finalize_object()
             signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
