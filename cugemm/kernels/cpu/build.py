@@ -11,7 +11,7 @@ import llvmlite.binding as llvm
 import numba
 
 from cugemm.kernels.cpu import schedule
-from cugemm.kernels.cpu.emitting import DEFERRED
+from cugemm.kernels.cpu.emitting import undefer
 from cugemm.kernels.cpu.isa import target_machine
 from cugemm.kernels.cpu.library import ENTRY_POINT
 from cugemm.kernels.cpu.target import ISA
@@ -32,7 +32,7 @@ def build(machine: llvm.TargetMachine) -> bytes:
     arguments = (numba.int64,) * 4
     schedule.work.compile(arguments)
     work = schedule.work.overloads[arguments].fndesc.mangled_name
-    source = schedule.work.inspect_llvm(arguments).replace(DEFERRED, "")
+    source = undefer(schedule.work.inspect_llvm(arguments))
     module = llvm.parse_assembly(source + _ENTRY.format(entry=ENTRY_POINT, work=work))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     for value in (*module.functions, *module.global_variables):

@@ -1,5 +1,6 @@
 """Helpers for writing LLVM IR inside Numba intrinsics."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,8 +11,8 @@ from numba.core import cgutils
 INT32 = ir.IntType(32)
 
 # Numba compiles for the machine it runs on, and would abort at another's instruction. So it sees
-# ordinary calls under this prefix, which the build removes before compiling for the real target.
-DEFERRED = "cugemm.deferred."
+# ordinary calls under this prefix, which `undefer` turns into the real thing for the real target.
+_DEFERRED = "cugemm.deferred."
 
 
 def primitive(result: Any, operands: Sequence[Any], emit: Callable[..., Any]) -> tuple[Any, Any]:
@@ -43,14 +44,20 @@ def barrier(builder: Any, registers: list[Any]) -> list[Any]:
     kinds = [register.type for register in registers]
     result = ir.LiteralStructType(kinds) if len(kinds) > 1 else kinds[0]
     constraints = ",".join(["=v"] * len(kinds) + [str(index) for index in range(len(kinds))])
-    same = builder.asm(ir.FunctionType(result, kinds), "", constraints, registers, True)
+    same = instruction(builder, f"asm.{constraints}.{kinds[0]}", result, *registers)
     return [builder.extract_value(same, i) for i in range(len(kinds))] if len(kinds) > 1 else [same]
 
 
 def instruction(builder: Any, name: str, result: Any, *values: Any) -> Any:
     """Call an LLVM intrinsic that only the target may have."""
-    llvm.add_symbol(DEFERRED + name, 1)  # satisfies Numba's linker; that copy is never run
-    return call(builder, DEFERRED + name, result, *values)
+    llvm.add_symbol(_DEFERRED + name, 1)  # satisfies Numba's linker; that copy is never run
+    return call(builder, _DEFERRED + name, result, *values)
+
+
+def undefer(module_text: str) -> str:
+    text = re.sub(rf'^declare .*@"{_DEFERRED}asm.*', "", module_text, flags=re.MULTILINE)
+    text = re.sub(rf'@"{_DEFERRED}asm\.([^.]*)\.[^"]*"', r'asm sideeffect "", "\1"', text)
+    return text.replace(_DEFERRED, "")
 
 
 def split(builder: Any, value: Any, lanes: int) -> list[Any]:
@@ -62,7 +69,7 @@ def concatenate(builder: Any, parts: list[Any]) -> Any:
     """One vector from a power of two of them."""
     while len(parts) > 1:
         both = range(2 * parts[0].type.count)
-        parts = [shuffle(builder, *parts[i : i + 2], both) for i in range(0, len(parts), 2)]
+        parts = [shuffle(builder, a, b, both) for a, b in zip(parts[::2], parts[1::2], strict=True)]
     return parts[0]
 
 

@@ -21,7 +21,7 @@ from cugemm.kernels.cpu.parameters import (
     TILE,
     TILES_OFFSET,
 )
-from cugemm.kernels.cpu.target import ISA, inlined, kernel
+from cugemm.kernels.cpu.target import ISA, inlined, kernel, spliced
 from cugemm.kernels.cpu.tile import for_any_width, multiplier
 from cugemm.kernels.cpu.vector import Vector, convert, largest, maximum, splat
 
@@ -154,21 +154,26 @@ def _exact_multiplier(channels: int) -> Any:
     return multiply_by_peak
 
 
-def _computer(channels: int) -> Any:
+def _sums_maker(channels: int) -> Any:
     multiply = _exact_multiplier(channels)
 
     @kernel
-    def compute(step: Any, part: Any, count: int, scratch: int) -> None:
+    def make_sums(step: Any, part: Any, count: int, scratch: int) -> None:
         record, sums = scratch + TILES_OFFSET, scratch + SUMS_OFFSET
         start = step.table + 4 * part.channel
         for pixel in range(0, count, TILE_ROWS):
             multiply(step, part, record_at(_TILE, record), start, sums + pixel * SUMS_ROW_BYTES)
             record += _TILE_BYTES
-        for channel in range(part.channel, part.channel + channels, 16):
-            finish(step, sums, scratch + PIXELS_OFFSET, count, channel)
-            sums += SUMS_PLANE_BYTES
 
-    return compute
+    return make_sums
 
 
-compute = for_any_width(_computer)
+_make_sums = for_any_width(_sums_maker)
+
+
+@spliced
+def compute(step: Any, part: Any, count: int, scratch: int) -> None:
+    _make_sums(part.channels, step, part, count, scratch)
+    for plane in range(part.channels >> 4):
+        sums = scratch + SUMS_OFFSET + plane * SUMS_PLANE_BYTES
+        finish(step, sums, scratch + PIXELS_OFFSET, count, part.channel + 16 * plane)

@@ -73,8 +73,10 @@ def host_features() -> frozenset[str]:
 def target_machine(triple: str, cpu: str, features: str) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    # On x86 the loader may map code and constants more than 2 GiB apart. On Arm it never does.
+    reloc, model = ("static", "large") if triple.startswith("x86_64") else ("pic", "small")
     return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=cpu, features=features, opt=3, reloc="pic", codemodel="small"
+        cpu=cpu, features=features, opt=3, reloc=reloc, codemodel=model
     )
 
 

@@ -30,8 +30,7 @@ def load(isa: InstructionSet) -> Work:
     with _lock:
         if isa not in _loaded:
             machine = target_machine(*target_of(isa))
-            # LLVM's own memory manager can put the constants out of the code's 2 GiB reach.
-            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
+            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
             engine.add_object_file(llvm.ObjectFileRef.from_data(object_code(isa)))
             engine.finalize_object()
             signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
@@ -71,11 +70,13 @@ def _build_key(isa: InstructionSet) -> bytes:
 
 def _build(isa: InstructionSet) -> bytes:
     print(f"cugemm: compiling the {isa.name} CPU kernels; this happens once.", file=sys.stderr)
-    # The user's Numba settings are for their own code. Ours is optimized after Numba is done.
+    # The user's Numba settings are for their own code. Ours is optimized, and given its CPU,
+    # after Numba is done.
     environment = {name: value for name, value in os.environ.items() if "NUMBA_" not in name}
     environment |= {
         "CUGEMM_BUILD_FOR": isa.name,
         "NUMBA_OPT": "0",
+        "NUMBA_CPU_NAME": "generic",
         "PYTHONPATH": os.pathsep.join([str(_PACKAGE.parent), *filter(None, sys.path)]),
     }
     # Under an emulator the child can see another CPU than we do, so it is told the target.

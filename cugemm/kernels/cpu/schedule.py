@@ -14,7 +14,7 @@ import numba
 from cugemm.kernels.cpu import atomics, gemm, ingest, letterbox, maps, outputs, parameters
 from cugemm.kernels.cpu.memory import record_at
 from cugemm.kernels.cpu.parameters import CACHE_LINE_BYTES, Operation
-from cugemm.kernels.cpu.target import ISA, inlined, kernel
+from cugemm.kernels.cpu.target import ISA, inlined, kernel, spliced
 
 _HAS_WINOGRAD = bool(ISA.word_dot)
 if _HAS_WINOGRAD:
@@ -37,7 +37,7 @@ def _port_address(step: Any, sample: int) -> int:
     return port.address + sample * port.sample_bytes
 
 
-@kernel
+@spliced
 def _run_item(job: Any, step: Any, item: int, staged: int, sample: int, scratch: int) -> int:
     """Returns the block whose inputs are now staged in the scratch."""
     block, part_index = divmod(item, step.parts)
@@ -50,7 +50,7 @@ def _run_item(job: Any, step: Any, item: int, staged: int, sample: int, scratch:
     if operation == Operation.GEMM:
         if block != staged:
             gemm.stage(step, first, count, scratch)
-        gemm.compute(part.channels, step, part, count, scratch)
+        gemm.compute(step, part, count, scratch)
     elif operation == Operation.WINOGRAD:
         if _HAS_WINOGRAD:
             if block != staged:
@@ -75,7 +75,7 @@ def _run_item(job: Any, step: Any, item: int, staged: int, sample: int, scratch:
     return block
 
 
-@inlined
+@spliced
 def _run_step(job: Any, index: int, lane: int, epoch: int, sample: int) -> None:
     step, lanes = record_at(_STEP, job.steps + index * _STEP_BYTES), job.lanes
     items, scratch = step.blocks * step.parts, job.scratch + lane * job.scratch_bytes

@@ -19,3 +19,6 @@ _OPTIONS = {
 }
 kernel: Callable[[Callable[..., Any]], Any] = njit(forceinline=False, **_OPTIONS)
 inlined: Callable[[Callable[..., Any]], Any] = njit(forceinline=True, **_OPTIONS)
+# Numba copies all that a function calls into its module. Splicing the source of those that call
+# large kernels saves the time and memory of such a copy.
+spliced: Callable[[Callable[..., Any]], Any] = njit(inline="always", **_OPTIONS)

@@ -39,15 +39,17 @@ def _common_kind(*operands: Any) -> Vector | None:
     return kinds.pop() if len(kinds) == 1 else None
 
 
-def _lanewise(operands: Sequence[Any], emit: Callable[..., Any]) -> tuple[Any, Any] | None:
+def _lanewise(operands: Sequence[Any], emit: Callable[..., Any]) -> Any:
     """A primitive on vectors of one kind; `emit` takes the builder, the kind and each vector."""
     kind = _common_kind(*operands)
+    if kind is None:
+        return None
 
     def emit_on_vectors(context: Any, builder: Any, *values: Any) -> Any:
         pairs = zip(values, operands, strict=True)
         return emit(builder, kind, *(_as_vector(context, builder, *pair, kind) for pair in pairs))
 
-    return kind and primitive(kind, operands, emit_on_vectors)
+    return primitive(kind, operands, emit_on_vectors)
 
 
 def _define_operator(function: Any, on_integers: str, on_floats: str = "") -> None:
@@ -55,7 +57,7 @@ def _define_operator(function: Any, on_integers: str, on_floats: str = "") -> No
         return getattr(builder, on_floats if _is_float(kind) else on_integers)(left, right)
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        _, generate = _lanewise(signature.args, emit) or (None, None)
+        _, generate = _lanewise(signature.args, emit)
         return generate(context, builder, signature, values)
 
     type_callable(function)(lambda _: lambda left, right: _common_kind(left, right))

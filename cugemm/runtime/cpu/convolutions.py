@@ -89,7 +89,7 @@ def _encode_patches(encoded: Encoded, step: Conv, *, in_place: bool) -> None:
     last_left = min(source.width - 1 - right[-1], (step.target.width - 1) * stride_x - pad_left)
     encoded.set(
         tap_offsets=encoded.keep(offsets),
-        row_offsets=encoded.keep(np.arange(0, 4 * offsets.size, 4, np.int32)),
+        row_offsets=encoded.keep(np.arange(0, 4 * offsets.size, 4, dtype=np.int32)),
         pointwise=pointwise and source.shape[:2] == step.target.shape[:2],
         last_top=source.height - 1 - down[-1] if in_place else -1,
         last_left=last_left - (TILE_ROWS - 1) * stride_x,
