@@ -13,7 +13,7 @@ from onnx import AttributeProto, TensorProto, external_data_helper, helper, nump
 from cugemm.errors import ModelError
 from cugemm.graph.nodes import Dimensions, Graph, Node, in_order, producers_of
 
-OPSETS = range(11, 25)
+OPSETS = range(11, 29)
 MAX_MODEL_BYTES = 2**31 - 1
 FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16)
 

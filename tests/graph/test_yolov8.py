@@ -8,6 +8,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 import cugemm
 from cugemm import plan
 from cugemm.graph.model import load_model
+from cugemm.graph.onnx_file import OPSETS
 from cugemm.graph.sample import yolov8
 from cugemm.runtime.lowering import lower
 from tests.graph.exports import Export, scrambled
@@ -33,6 +34,7 @@ FORMS = {
     "pruned to odd widths": {"pruned": True, "opset": 21},
     "unfolded BatchNorm": {"batch_norm": True, "chunk": True},
     "five bins by MatMul": {"mean": "MatMul", "bins": 5, "opset": 22},
+    "newest opset": {"dynamic": True, "opset": OPSETS[-1]},
 }
 
 
