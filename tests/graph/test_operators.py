@@ -1,5 +1,8 @@
 """What is unsupported is listed at once, and constants fold to what ONNX Runtime computes."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -109,6 +112,20 @@ CONSTANT_NODES = [
     ("Unsqueeze", 11, [X], {"axes": [0, -1]}),
     ("Where", 17, [X > 0, X, 7.0], {}),
 ]
+
+
+def test_the_manual_lists_the_operators_that_there_are():
+    text = (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8")
+    table = operators.OPERATORS
+    for heading, expected in {
+        "On feature maps": {name for name in table if table[name].translate},
+        "In the head": {name for name in table if table[name].in_head},
+        "On constants": {
+            name for name in table if table[name].evaluate and not table[name].in_head
+        },
+    }.items():
+        section = text.split(f"### {heading}\n")[1].split("\n#")[0]
+        assert set(re.findall(r"`([A-Z][a-z]\w+)`", section)) == expected
 
 
 def test_every_operator_that_folds_has_a_case():
