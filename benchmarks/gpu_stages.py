@@ -179,8 +179,8 @@ def same_bytes(folder: Path, variant: str) -> Records:
         confidence = float(np.quantile(outputs[:, 4:].max(axis=1), 0.9))
         request = Detect(inputs.shape[2:], model.pixel_values, confidence)
         kept = program.detect(_pictures(), request)
-        for size, anchors, output in zip(_PICTURE_SIZES, kept, outputs, strict=True):
-            yield _same_bytes(f"picture {size}", anchors, keep_confident(output, confidence))
+        for sides, anchors, output in zip(_PICTURE_SIZES, kept, outputs, strict=True):
+            yield _same_bytes(f"picture {sides}", anchors, keep_confident(output, confidence))
 
         import cupy
 

@@ -52,7 +52,8 @@ class Detector:
         self._network, self._input = model.network, model.inputs[0]
         assert self._network.head
         self._head = self._network.head
-        self._factors, self._biases = {}, {}
+        self._factors: dict[layers.Layer, Tensor] = {}
+        self._biases: dict[layers.Layer, Tensor] = {}
         for layer in self._network.layers:
             if isinstance(layer, layers.Conv):
                 self._factors[layer] = self.channels_last(layer.float_weights())
