@@ -49,6 +49,25 @@ def test_an_old_gpu_is_refused_with_the_way_out(emulated, name, capability, way_
         emulated(name, replace(EMULATED_T4, capability=capability))
 
 
+@pytest.mark.parametrize(
+    ("driver", "installed", "advice"),
+    [
+        (12, [], '`pip install "cupy-cuda12x[ctk]"`'),
+        (13, ["cupy-cuda13x"], '`pip install "cupy-cuda13x[ctk]"`'),
+        (None, ["cupy-cuda12x"], '`pip install "cupy-cuda12x[ctk]"`'),
+        (12, ["cupy-cuda13x"], '`pip uninstall cupy-cuda13x`, then `pip install "cupy-cuda12x'),
+        (13, ["cupy-cuda12x"], '`pip install "cupy-cuda12x[ctk]"`'),
+        (13, ["cupy", "cupy-cuda13x"], "`pip uninstall cupy cupy-cuda13x`, then `pip install"),
+    ],
+)
+def test_advice_never_leads_to_two_cupy_wheels(monkeypatch, driver, installed, advice):
+    monkeypatch.setattr(probe, "_cupy_wheels", lambda: installed)
+    monkeypatch.setattr(probe, "_DRIVER_LIBRARY", "no-such-library")
+    if driver:
+        monkeypatch.setattr(probe, "driver_version", lambda: (driver, 0))
+    assert probe._install_advice().startswith(advice)
+
+
 def test_a_newer_gpu_can_run_the_kernels_of_a_t4(emulated, monkeypatch):
     plan = conv_case(SHAPE, "random").plan
 

@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from cugemm.errors import KernelUnavailableError
@@ -67,12 +68,21 @@ def _cupy_wheels() -> list[str]:
     return sorted(name for name in names if name == "cupy" or name.startswith("cupy-cuda"))
 
 
-def _install_advice() -> str:
-    try:
-        major = min(driver_version()[0], 13)
-    except KernelUnavailableError:
-        major = 13
-    return f'`pip install "cupy-cuda{max(major, 12)}x[ctk]"`'
+def _wheel_for_driver() -> str:
+    """The newest that the driver runs. One for CUDA 12 runs on newer drivers too, so it stays."""
+    with suppress(KernelUnavailableError):
+        if driver_version()[0] < 13:
+            return "cupy-cuda12x"
+    return "cupy-cuda12x" if _cupy_wheels() == ["cupy-cuda12x"] else "cupy-cuda13x"
+
+
+def _install_advice(wheel: str = "") -> str:
+    """Commands that end with this one CuPy wheel and its libraries, and no other."""
+    wheel, installed = wheel or _wheel_for_driver(), _cupy_wheels()
+    install = f'`pip install "{wheel}[ctk]"`'
+    if installed in ([], [wheel]):
+        return install
+    return f"`pip uninstall {' '.join(installed)}`, then {install}"
 
 
 def first_line(error: Exception) -> str:
@@ -91,8 +101,7 @@ def cupy_version() -> str:
 def _one_cupy() -> str:
     if len(wheels := _cupy_wheels()) > 1:
         raise KernelUnavailableError(
-            f"{' and '.join(wheels)} overwrite each other's files. "
-            f"Run `pip uninstall {' '.join(wheels)}`, then {_install_advice()}."
+            f"{' and '.join(wheels)} overwrite each other's files. Run {_install_advice()}."
         )
     return " ".join([*wheels, cupy_version()])
 
@@ -123,7 +132,7 @@ def current_gpu() -> Gpu:
     except RuntimeError as error:
         raise KernelUnavailableError(
             f"CuPy cannot use the GPU ({first_line(error)}). "
-            f"Update the driver, or replace CuPy with {_install_advice()}."
+            f"Update the driver, or run {_install_advice()}."
         ) from None
     return Gpu(
         name=properties["name"].decode(),
@@ -155,10 +164,10 @@ def usable_gpu() -> Gpu:
 
     supported = nvrtc.getSupportedArchs()
     if gpu.capability not in supported:
-        wheel = "cupy-cuda12x[ctk]" if gpu.capability < min(supported) else "cupy-cuda13x[ctk]"
+        wheel = "cupy-cuda12x" if gpu.capability < min(supported) else "cupy-cuda13x"
         raise KernelUnavailableError(
             f"NVRTC {major}.{minor} cannot compile for {gpu.name} (sm_{gpu.capability}). "
-            f"Replace CuPy with the newest {wheel}."
+            f"Run {_install_advice(wheel)}."
         )
     return gpu
 
