@@ -99,6 +99,20 @@ def test_arrays_on_the_gpu_are_checked_and_read_in_place(emulator, monkeypatch):
             program.run([array(values, **wrong) for values in CASE.inputs])
 
 
+def test_a_program_outlives_a_batch_that_does_not_fit(emulator, monkeypatch):
+    def fail(size):
+        raise cupy.cuda.runtime.CUDARuntimeError(2)
+
+    program = CudaBackend("cuda-int8-mma").compile(CASE.plan)
+    expected = program.run(CASE.inputs)[0]
+    pair = [np.tile(values, (2, 1, 1, 1)) for values in CASE.inputs]
+    with monkeypatch.context() as patch:
+        patch.setattr(cupy.cuda, "Memory", fail)
+        with pytest.raises(DeviceError, match="out of memory"):
+            program.run(pair)
+    np.testing.assert_array_equal(program.run(pair)[0][1:], expected)
+
+
 @pytest.mark.parametrize(
     ("status", "words"), [(2, "out of memory. Use a smaller"), (700, "failed")]
 )

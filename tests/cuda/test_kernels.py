@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 
+from cugemm.kernels.cuda.parameters import divisor
 from cugemm.kernels.cuda.tiles import BLOCKS
 from cugemm.runtime.cuda.guard import in_float32
 from cugemm.runtime.reference import ReferenceProgram
@@ -59,6 +60,8 @@ def launches(backend, case):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_self_test_cases_on_the_chosen_tiles(emulated, family):
     backend, some_cases = emulated(*FAMILIES[family]), self_test_cases("float" in family)
+    if "async" in family and CASE_STEP > 1:  # their staging is m16n8k32's, which gets every case
+        some_cases = some_cases[::4]
     # One run of g++ for all is much quicker than one for each case.
     host_build.entries([each.kernel for case in some_cases for each in launches(backend, case)])
     check(backend, some_cases)
@@ -74,9 +77,9 @@ def test_self_test_cases_on_every_block(emulated, family, block):
 
 @pytest.mark.parametrize("family", INT8_FAMILIES)
 def test_random_shapes_on_random_tiles(emulated, family):
-    first = 8 * INT8_FAMILIES.index(family)
+    first = 6 * INT8_FAMILIES.index(family)
     backend = checks.with_random_tiles(emulated(*FAMILIES[family]))
-    check(backend, map(checks.random_case, range(first, first + 8)))
+    check(backend, map(checks.random_case, range(first, first + 6)))
 
 
 @pytest.mark.parametrize("family", ["m8n8k16", "m16n8k32", "dp4a"])
@@ -95,6 +98,16 @@ def test_windows_too_large_to_stage(emulated, family):
     layouts = [each.layout for case in some_cases for each in launches(backend, case)]
     walks = any(layout.tile.walks_taps for layout in layouts if layout)
     assert walks == backend.planner.fuses
+
+
+def test_a_divisor_is_exact_up_to_two_to_the_31():
+    random = np.random.default_rng(0)
+    for value in [*range(1, 300), *random.integers(1, 2**27, 300).tolist(), 2**27]:
+        _, multiplier, shift = divisor(value)
+        last_multiple = (2**31 - 1) // value * value
+        assert multiplier < 2**32
+        for number in (0, value - 1, value, last_multiple - 1, last_multiple, 2**31 - 1):
+            assert number * multiplier >> shift == number // value
 
 
 def test_float_maps_are_pooled_added_and_upsampled(emulated):

@@ -12,30 +12,27 @@ constexpr int kNextWeights = kNextTable + kNextChannels * kTableBytesPerChannel;
 constexpr int kFirstBuffer = kNextWeights + kNextChannels * kTileChannels;
 
 struct PatchGemm {
-  static constexpr int kUnits = kSliceUnits, kChannels = kTileChannels;
+  static constexpr int kRows = kWindowRows, kColumns = kWindowColumns, kRun = kPlanes;
+  static constexpr int kChannels = kTileChannels, kUnitPitch = kPlanePitch * kUnitBytes;
   static constexpr bool kSharesPixels = kSharesRows;
 
   static __device__ __forceinline__ int pixel_offset(unsigned m) {
     return (m / kTileColumns * kStrideY * kRowPitch + m % kTileColumns) * kUnitBytes;
   }
-  static __device__ __forceinline__ int unit_offset(unsigned unit) {
-    const unsigned tap = unit / kPlanes;
-    const unsigned row = tap / kWindowColumns * kDilationY;
-    const unsigned column = tap % kWindowColumns * kDilationX;
-    const unsigned slot = row * kRowPitch + column % kStrideX * kPhasePitch + column / kStrideX;
-    return (unit % kPlanes * kPlanePitch + slot) * kUnitBytes;
+  static __device__ __forceinline__ int tap_offset(unsigned row, unsigned column) {
+    const unsigned y = row * kDilationY, x = column * kDilationX;
+    return (y * kRowPitch + x % kStrideX * kPhasePitch + x / kStrideX) * kUnitBytes;
   }
 };
 
 struct NextGemm {
-  static constexpr int kUnits = kTileChannels / kUnitBytes;
+  static constexpr int kRows = 1, kColumns = 1, kRun = kTileChannels / kUnitBytes;
+  static constexpr int kUnitPitch = kHandoverPitch * kUnitBytes;
   static constexpr int kChannels = kNextChannels ? kNextChannels : kTileChannels;
   static constexpr bool kSharesPixels = false;
 
   static __device__ __forceinline__ int pixel_offset(unsigned m) { return m * kUnitBytes; }
-  static __device__ __forceinline__ int unit_offset(unsigned unit) {
-    return unit * kHandoverPitch * kUnitBytes;
-  }
+  static __device__ __forceinline__ int tap_offset(unsigned, unsigned) { return 0; }
 };
 
 // packing.py orders the weight rows so that a lane's sums from kFirst on are neighbouring
@@ -64,7 +61,7 @@ __device__ __forceinline__ void write_tile(const Step& step, const Sums<Gemm>& s
     store_global(address(step.target, pixel, channel * Rule::kValueBytes), stored,
                  active && (!kHandsOver || step.target.data));
     if (kHandsOver) {
-      const int unit = NextGemm::unit_offset(unsigned(in_tile) / kUnitBytes);
+      const int unit = unsigned(in_tile) / kUnitBytes * NextGemm::kUnitPitch;
       const int to = kFirstBuffer + NextGemm::pixel_offset(m) + unit;
       store_shared(to + unsigned(in_tile) % kUnitBytes, stored, true);
     }
@@ -84,9 +81,9 @@ KERNEL {
   // A flat layer's pixels, over the whole batch, form one long row.
   Pixel corner = {0, 0, int(blockIdx.x * kTileColumns)};
   if (!kFlat) {
-    const unsigned across = (unsigned(step.size.x) + kTileColumns - 1) / kTileColumns;
-    corner = {int(blockIdx.z), int(blockIdx.x / across * kTileRows),
-              int(blockIdx.x % across * kTileColumns)};
+    const unsigned row = quotient(blockIdx.x, step.tiles_across);
+    const unsigned column = blockIdx.x - row * step.tiles_across.value;
+    corner = {int(blockIdx.z), int(row * kTileRows), int(column * kTileColumns)};
   }
   const int slices = kOneSlice ? 1 : step.slices;
   const Byte* next_weights = step.weights + size_t(blockIdx.y * slices) * kWeightUnits * kUnitBytes;

@@ -7,6 +7,7 @@ import numpy as np
 from cugemm.kernels.cuda import map_launches, packing
 from cugemm.kernels.cuda.gpu import Engine
 from cugemm.kernels.cuda.launch import Fields, Launch, depth_bytes, extent, grid_for, pad_word
+from cugemm.kernels.cuda.parameters import divisor
 from cugemm.kernels.cuda.source import Format, Kernel
 from cugemm.kernels.cuda.tiles import UNIT_BYTES, Layout, Shape, divide_up
 from cugemm.plan import FLOAT32, UINT8, Activation, Buffer, Conv, Upsample, View
@@ -15,6 +16,11 @@ from cugemm.plan import FLOAT32, UINT8, Activation, Buffer, Conv, Upsample, View
 def _is_thin(step: Conv) -> bool:
     """Four floats fill a unit, so only bytes need the first layer's own gathering."""
     return depth_bytes(step.source) < UNIT_BYTES
+
+
+def _thin_constants(step: Conv) -> dict[str, int]:
+    taps, spacing = (step.kernel[1], step.dilation[1]) if _is_thin(step) else (0, 0)
+    return {"thin_taps": taps, "thin_spacing": spacing}
 
 
 def is_pointwise(step: Conv) -> bool:
@@ -44,7 +50,7 @@ def _window_fields(step: Conv, batch: int) -> Fields:
     }
 
 
-def _kernel(layout: Layout, **epilogues: int) -> Kernel:
+def _kernel(layout: Layout, **of_steps: int) -> Kernel:
     shape, tile, block = layout.shape, layout.tile, layout.tile.block
     types = "f32" if shape.engine == Engine.FMA else "u8s8"
     return Kernel.of(
@@ -55,7 +61,6 @@ def _kernel(layout: Layout, **epilogues: int) -> Kernel:
         engine=shape.engine,
         source=Format.FLOATS if shape.engine == Engine.FMA else Format.BYTES,
         flat=shape.is_flat,
-        thin=shape.is_thin,
         tile_rows=layout.rows,
         tile_columns=tile.columns,
         tile_channels=block.channels,
@@ -80,7 +85,7 @@ def _kernel(layout: Layout, **epilogues: int) -> Kernel:
         handover_pitch=layout.handover_pitch,
         next_channels=layout.next_channels,
         **{"async": layout.is_async},
-        **epilogues,
+        **of_steps,
     )
 
 
@@ -133,6 +138,7 @@ class FusedConv:
             **map_launches.residual_fields(rule),
             "channels": step.target.channels,
             "slices": layout.slices,
+            "tiles_across": divisor(divide_up(step.target.width, layout.tile.columns)),
             "weights": weights,
         }
         if layout.shape.is_flat:
@@ -157,6 +163,7 @@ class FusedConv:
         upsample_y, upsample_x = self.upsample.factor if self.upsample else (1, 1)
         kernel = _kernel(
             layout,
+            **_thin_constants(step),
             target=target_format,
             activation=rule.activation,
             adds_residual=rule.residual is not None,
@@ -198,7 +205,7 @@ def explicit_gemm(step: Conv) -> FusedConv:
 
 def three_launches(step: Conv, gemm: FusedConv, layout: Layout) -> list[Launch]:
     matrix, sums, batch = gemm.step.source, gemm.step.target, layout.shape.batch
-    kernel = Kernel.of("im2col", thin=_is_thin(step))
+    kernel = Kernel.of("im2col", 256, name="im2col", **_thin_constants(step))
     fields = {**_window_fields(step, batch), "target": matrix}
     grid = grid_for(kernel, fields["pixels"] * matrix.channels // UNIT_BYTES)
     return [

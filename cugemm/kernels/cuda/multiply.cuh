@@ -3,10 +3,12 @@
 // All three leave the sums where mma does, so they share one epilogue: in sums[i][j], lane 4g + t
 // has pixel 8i + g and weight row 8 * (j / 2) + 2t + j % 2 of its warp's part of the tile.
 //
-// A `Gemm` says where the operands lie: kUnits of depth, kChannels weight rows stored as
-// [unit][row], and the pixels at pixel_offset(m) + unit_offset(unit).
+// A `Gemm` says where the operands lie: its depth is kRows by kColumns taps of kRun units, its
+// kChannels weight rows are stored as [unit][row], and a tap's units of pixel m lie kUnitPitch
+// apart from pixel_offset(m) + tap_offset(row, column) on.
 
 constexpr int kWarpPixels = kTileRows * kTileColumns / kWarpsM;
+constexpr int kUnrolledProducts = 640;  // 10 KiB of code
 
 __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
 
@@ -35,10 +37,16 @@ template <class Gemm>
 struct Sums {
   static constexpr int kWarpChannels = Gemm::kChannels / kWarpsN;
   static constexpr int kPixels = kWarpPixels / 8, kChannels = kWarpChannels / 4;  // of a lane
+  static constexpr int kUnits = Gemm::kRows * Gemm::kColumns * Gemm::kRun;
   Sum at[kPixels][kChannels] = {};
 
   static __device__ __forceinline__ int first_warp_channel() {
     return kWarpsN == 1 ? 0 : threadIdx.x / 32 / kWarpsM * kWarpChannels;
+  }
+  static __device__ __forceinline__ int unit_offset(int unit) {
+    const int tap = unit / Gemm::kRun;
+    return Gemm::tap_offset(tap / Gemm::kColumns, tap % Gemm::kColumns) +
+           unit % Gemm::kRun * Gemm::kUnitPitch;
   }
   static __device__ __forceinline__ int weight_offset(int unit, int row) {
     return (unit * Gemm::kChannels + row) * kUnitBytes;
@@ -51,12 +59,30 @@ struct Sums {
       for (int unit = 0; unit < kWindowColumns * kPlanes; ++unit) add_column(pixels, weights, unit);
     } else if constexpr (kEngine == kM8n8k16 || kEngine == kM16n8k32) {
 #pragma unroll
-      for (int unit = 0; unit + 1 < Gemm::kUnits; unit += 2) add_mma<2>(pixels, weights, unit);
-      if (Gemm::kUnits % 2) add_mma<1>(pixels, weights, Gemm::kUnits - 1);
+      for (int unit = 0; unit + 1 < kUnits; unit += 2) add_mma<2>(pixels, weights, unit);
+      if (kUnits % 2) add_mma<1>(pixels, weights, kUnits - 1);
     } else {
-      // Unrolled further, the loop would outgrow the instruction cache.
-#pragma unroll 2
-      for (int unit = 0; unit < Gemm::kUnits; ++unit) add_by_lane(pixels, weights, unit);
+      add_by_lanes(pixels, weights);
+    }
+  }
+
+  // Unrolled whole, this would outgrow the instruction cache. Loops that follow the window's own
+  // axes need no division to find a unit.
+  __device__ __forceinline__ void add_by_lanes(int pixels, int weights) {
+    constexpr int kMostUnits = kUnrolledProducts / (4 * kPixels * kChannels);
+    constexpr int kRowUnits = Gemm::kColumns * Gemm::kRun;
+    constexpr int kColumnsAtOnce = kRowUnits <= kMostUnits ? Gemm::kColumns : 1;
+    constexpr int kUnitsAtOnce = Gemm::kRun <= kMostUnits ? Gemm::kRun : 2;
+#pragma unroll 1
+    for (int row = 0; row < Gemm::kRows; ++row) {
+#pragma unroll kColumnsAtOnce
+      for (int column = 0; column < Gemm::kColumns; ++column) {
+#pragma unroll kUnitsAtOnce
+        for (int unit = 0; unit < Gemm::kRun; ++unit) {
+          add_by_lane(pixels + Gemm::tap_offset(row, column) + unit * Gemm::kUnitPitch, weights);
+          weights += weight_offset(1, 0);
+        }
+      }
     }
   }
 
@@ -64,7 +90,7 @@ struct Sums {
   // and the next output row needs it one tap higher. So each is loaded once, not once a tap.
   __device__ __forceinline__ void add_column(int pixels, int weights, int unit) {
     unsigned a[kPixels + kWindowRows - 1], b[kChannels / 2];
-    load_column(a, pixels + Gemm::pixel_offset(first_warp_pixel()) + Gemm::unit_offset(unit),
+    load_column(a, pixels + Gemm::pixel_offset(first_warp_pixel()) + unit_offset(unit),
                 kRowPitch * kUnitBytes);
 #pragma unroll
     for (int row = 0; row < kWindowRows; ++row) {
@@ -85,12 +111,12 @@ struct Sums {
   __device__ __forceinline__ void add_mma(int pixels, int weights, int unit) {
     // Word 2d + h of `a` is half h of the pixels at unit d; of `b`, word kDepth * h + d is.
     Words<2 * kDepth> a[kPixels / 2], b[kChannels / 4];
-    const int to_second = Gemm::unit_offset(unit + kDepth - 1) - Gemm::unit_offset(unit);
+    const int to_second = unit_offset(unit + kDepth - 1) - unit_offset(unit);
 #pragma unroll
     for (int i = 0; i < kPixels / 2; ++i) {
       const int row = Gemm::pixel_offset(first_warp_pixel() + 16 * i + lane() % 16);
       a[i] = load_matrices<2 * kDepth>(pixels + row + lane() / 16 * to_second +
-                                       Gemm::unit_offset(unit));
+                                       unit_offset(unit));
     }
     const int row = kDepth == 2 ? weight_offset(lane() / 8 % 2, lane() / 16 * 8 + lane() % 8)
                                 : weight_offset(0, lane() % 16);
@@ -122,14 +148,14 @@ struct Sums {
     }
   }
 
-  __device__ __forceinline__ void add_by_lane(int pixels, int weights, int unit) {
+  __device__ __forceinline__ void add_by_lane(int pixels, int weights) {
     Unit a[kPixels];
 #pragma unroll
     for (int i = 0; i < kPixels; ++i) {
       const int row = Gemm::pixel_offset(first_warp_pixel() + 8 * i + lane() / 4);
-      a[i] = load_shared<4>(pixels + row + Gemm::unit_offset(unit));
+      a[i] = load_shared<4>(pixels + row);
     }
-    weights += weight_offset(unit, lane() % 4 * 2);
+    weights += weight_offset(0, lane() % 4 * 2);
 #pragma unroll
     for (int j = 0; j < kChannels; ++j) {
       const Unit b = load_shared<4>(weights + weight_offset(0, j / 2 * 8 + j % 2));

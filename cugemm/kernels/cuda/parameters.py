@@ -5,6 +5,7 @@ import numpy as np
 _POINTER = np.dtype(np.uint64)
 _PAIR = np.dtype([("y", np.int32), ("x", np.int32)])
 _MAP = np.dtype([("data", _POINTER), ("pixel_bytes", np.uint32), ("channels", np.int32)])
+_DIVISOR = np.dtype([(name, np.uint32) for name in ("value", "multiplier", "shift")])
 
 STEP = np.dtype(
     [
@@ -22,6 +23,7 @@ STEP = np.dtype(
         ("stride", _PAIR),
         ("dilation", _PAIR),
         ("padding", _PAIR),
+        ("tiles_across", _DIVISOR),
         ("pixels", np.int32),  # of the target, over the whole batch
         ("channels", np.int32),
         ("depth_bytes", np.int32),  # of the source, at one tap
@@ -44,6 +46,7 @@ _C_NAMES = {
     np.dtype(np.float32): "float",
     _PAIR: "Pair",
     _MAP: "Map",
+    _DIVISOR: "Divisor",
     STEP: "Step",
 }
 
@@ -54,5 +57,11 @@ def _struct(dtype: np.dtype) -> str:
     return f"struct {name} {{\n{members}}};\nstatic_assert(sizeof({name}) == {dtype.itemsize});\n"
 
 
+def divisor(value: int) -> tuple[int, int, int]:
+    """A `Divisor`: n // value is n * multiplier >> shift for every n below 2^31."""
+    shift = 31 + (value - 1).bit_length()
+    return (value, (1 << shift) // value + 1, shift)
+
+
 def declarations() -> str:
-    return "using Byte = unsigned char;\n" + "".join(map(_struct, (_PAIR, _MAP, STEP)))
+    return "using Byte = unsigned char;\n" + "".join(map(_struct, (_PAIR, _MAP, _DIVISOR, STEP)))

@@ -5,6 +5,7 @@
 // strided layer sorted by phase. So at any tap eight neighbouring outputs read eight neighbouring
 // units, which cannot conflict, and a tap is a constant offset. tiles.py picks the pitches.
 
+constexpr bool kThin = kThinTaps > 0;
 constexpr int kSliceUnits = kWindowRows * kWindowColumns * kPlanes;
 constexpr int kPatchBytes = kPlanes * kPlanePitch * kUnitBytes;
 constexpr int kWeightUnits = kSliceUnits * kTileChannels;
@@ -108,7 +109,8 @@ struct Patch : Transfer<kPatchRows * kRowPitch * kPlanes> {
       if constexpr (kThin) {
         Pixel at;
         const bool is_used = find(step, turn, at);
-        held[turn] = load_thin_unit(step, at, depth_bytes / kUnitBytes + plane(turn), is_used);
+        const int unit = depth_bytes / kUnitBytes + plane(turn);
+        held[turn] = load_thin_unit<kThinTaps, kThinSpacing>(step, at, unit, is_used);
       } else {
         const Byte* from = slice + (is_coarse ? coarse_offsets[turn] : offsets[turn]);
         if constexpr (kAsync) {

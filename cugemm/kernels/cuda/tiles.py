@@ -40,6 +40,8 @@ class Block(NamedTuple):
 
 
 BLOCKS = (
+    Block(16, 64, 1, 4),
+    Block(16, 80, 1, 5),
     Block(32, 32, 2, 2),
     Block(32, 64, 2, 2),
     Block(32, 128, 2, 4),

@@ -12,7 +12,7 @@ import numpy as np
 
 from cugemm.errors import InputError, PlanError
 from cugemm.kernels.cuda.launch import Launch
-from cugemm.plan import FLOAT32, Plan
+from cugemm.plan import FLOAT32, Plan, Port
 from cugemm.runtime.cuda import probe
 from cugemm.runtime.cuda.detector import Detector
 from cugemm.runtime.cuda.driver import Driver, Graph, Memory
@@ -162,9 +162,9 @@ class CudaProgram(Program):
         streams = network.schedule.stream_count
         return Profile(
             timings=(
-                Timing("upload", "copy", medians[0]),
+                Timing("upload", _copy_label(self._plan.inputs), medians[0]),
                 *_timings(network.launches, medians[1 + lead : -1]),
-                Timing("download", "copy", medians[-1]),
+                Timing("download", _copy_label(self._plan.outputs), medians[-1]),
             ),
             peak_gmacs=self._driver.gpu.peak_gmacs(self._planner.engine),
             facts=(
@@ -173,6 +173,11 @@ class CudaProgram(Program):
                 ("whole graph", f"{graph_ms:.3f} ms, without copies or events between layers"),
             ),
         )
+
+
+def _copy_label(ports: Sequence[Port]) -> str:
+    """Says what was copied, since `detect` moves far less than `run`."""
+    return f"copy of {sum(map(port_bytes, ports)) / 1e6:.2f} MB of float32"
 
 
 def _timings(launches: Sequence[Launch], times: Sequence[float]) -> Iterator[Timing]:
