@@ -114,5 +114,6 @@ def test_an_older_cpu_shares_the_cache(cpu, chosen):
     if instruction_sets.host_architecture() != "x86_64":
         pytest.skip("needs an x86 Python")
     require("qemu-x86_64")
-    process = start(library._PACKAGE.parent, "cpu-int8", ["qemu-x86_64", "-cpu", cpu])
+    emulator = ["qemu-x86_64", "-cpu", cpu]
+    process = start(library._PACKAGE.parent, "cpu-int8", emulator, OPENBLAS_CORETYPE=cpu)
     assert finished(process)[0] == chosen
