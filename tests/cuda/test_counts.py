@@ -58,6 +58,13 @@ def test_a_view_that_straddles_sectors_shows_as_uncoalesced():
     assert counts.loaded_sectors > counts.least_loaded_sectors
 
 
+@pytest.mark.parametrize("planes", tiles._PLANES)
+def test_any_eight_neighbours_store_to_different_banks(planes):
+    units = np.arange(8 * planes).reshape(-1, 8)
+    banks = (units % planes * tiles._plane_residue(planes) + units // planes) % 8
+    assert (np.sort(banks) == np.arange(8)).all()
+
+
 def test_a_bad_pitch_shows_as_bank_conflicts(monkeypatch):
     monkeypatch.setattr(tiles, "_plane_residue", lambda planes: 0)
     counts = conv_counts("cuda-int8-mma")

@@ -5,7 +5,6 @@ A unit is 16 bytes of one pixel. staging.cuh describes the slices and planes cou
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
 from itertools import product
 from typing import NamedTuple
 
@@ -15,11 +14,12 @@ from cugemm.plan import Pair
 UNIT_BYTES = 16
 TABLE_BYTES_PER_CHANNEL = 20
 _BANK_UNITS = 8  # shared memory's 32 banks span this many units
+# Odd counts and powers of two: for the others, no pitch keeps stores free of bank conflicts.
+_PLANES = (1, 2, 3, 4, 5, 7, 8, 9, 11, 13, 15, 16)
 
 # These bound a kernel's registers and code size. The tests check that nothing spills.
 _MOST_UNITS_IN_FLIGHT = 14  # for each thread
 _MOST_UNROLLED_MMAS = 640
-_MOST_PLANES = 16
 _MOST_SHARED_BYTES = 100 * 1024
 
 
@@ -102,18 +102,9 @@ class Tile(NamedTuple):
         return f"{self.block} {self.planes * UNIT_BYTES}B{rows} {self.buffers}b{walk}"
 
 
-@cache
 def _plane_residue(planes: int) -> int:
-    """The plane pitch, modulo the banks, at which neighbouring threads' stores collide least."""
-
-    def banks_reached(pitch: int) -> int:
-        banks = {
-            (unit // _BANK_UNITS, (unit % planes * pitch + unit // planes) % _BANK_UNITS)
-            for unit in range(_BANK_UNITS * planes)
-        }
-        return len(banks)
-
-    return max(range(_BANK_UNITS), key=banks_reached)
+    """The plane pitch, modulo the banks, at which eight neighbouring threads' stores all differ."""
+    return pow(planes, -1, _BANK_UNITS) if planes % 2 else max(_BANK_UNITS // planes, 1)
 
 
 class Layout:
@@ -222,7 +213,7 @@ def block_layouts(shape: Shape, block: Block, gpu: Gpu) -> list[Layout]:
     # Eight pixels in a row, or a multiple, keep ldmatrix free of bank conflicts.
     widths = (block.pixels,) if shape.is_flat or shape.size[0] == 1 else (8, 16)
     depths = (shape.depth_units, *shape.upsampled_units)
-    planes = [n for n in range(1, _MOST_PLANES + 1) if all(depth % n == 0 for depth in depths)]
+    planes = [n for n in _PLANES if all(depth % n == 0 for depth in depths)]
 
     def layouts(walks_taps: bool) -> Iterator[Layout]:
         for columns, count in product(widths, planes):
