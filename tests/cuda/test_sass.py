@@ -62,7 +62,7 @@ def test_a_main_loop_is_mostly_the_intended_product(yolov8n, name, capability):
     assert_fits(launch, capability)
     engine, lines = launch.layout.shape.engine, sass.listing(launch.kernel, capability)
     loop = sass.main_loop(lines, sass.PRODUCTS[engine])
-    limit = {Engine.M8N8K16: 2, Engine.M16N8K32: 6}.get(engine, 1.4)
+    limit = {Engine.M8N8K16: 2, Engine.M16N8K32: 5}.get(engine, 1.4)
     assert sass.count(loop, "") < limit * sass.count(loop, sass.PRODUCTS[engine])
     assert sass.count(loop, "LDSM" if engine.is_mma else "LDS")
     assert bool(sass.count(lines, "LDGSTS")) == (capability >= 80)

@@ -108,6 +108,8 @@ KERNEL {
     if constexpr (kAsync) commit_copies();
   }
   constants.land(0);
+#pragma unroll
+  for (int i = 0; i < (kWalksTaps ? 0 : kBuffers); ++i) patch.pad(buffer_after(kFirstBuffer, i));
 
   Sums<PatchGemm> sums;
   int buffer = kFirstBuffer, slice = 0;

@@ -50,11 +50,12 @@ __device__ __forceinline__ unsigned shared_address(int offset) {
 // The next three need sm_80. A copy is visible to its own thread after `wait_for_copies`, and to
 // the block after a barrier that follows it.
 __device__ __forceinline__ void copy_async(int to, const Byte* from, bool active) {
-  if (!active) return;
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
-               :
-               : "r"(shared_address(to)), "l"(__cvta_generic_to_global(from))
-               : "memory");
+  // Predicated in PTX, since an `if` around it becomes a divergent branch.
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }"
+      :
+      : "r"(shared_address(to)), "l"(__cvta_generic_to_global(from)), "r"(int(active))
+      : "memory");
 }
 
 __device__ __forceinline__ void commit_copies() {

@@ -115,14 +115,23 @@ struct Patch : Transfer<kPatchRows * kRowPitch * kPlanes> {
         const Byte* from = slice + (is_coarse ? coarse_offsets[turn] : offsets[turn]);
         if constexpr (kAsync) {
           copy_async(to + shared_offset(turn), from, inside[turn]);
-          // cp.async can only fill with zeros, and padding is the zero point.
-          store_shared(to + shared_offset(turn), held[turn], exists(turn) && !inside[turn]);
         } else {
           load_global(held[turn], from, inside[turn]);
         }
       }
     }
+    if (kWalksTaps) pad(to);
     depth_bytes += kPlanes * kUnitBytes;
+  }
+
+  // cp.async can only fill with zeros, and padding is the zero point. It stays in place from
+  // slice to slice, unless the patch moves with the taps.
+  __device__ __forceinline__ void pad(int to) const {
+    if (!kAsync) return;
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      store_shared(to + shared_offset(turn), held[turn], exists(turn) && !inside[turn]);
+    }
   }
 
   __device__ __forceinline__ void land(int to) const {
