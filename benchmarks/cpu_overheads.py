@@ -1,6 +1,6 @@
 """Measure what surrounds the network on a CPU: pictures, start-up, memory and a tiny model's call.
 
-MODEL is a quantized detector. Needs Linux, for the memory of child processes.
+MODEL is a quantized detector, and PHOTO is scaled to 1920x1080. Needs Linux.
 """
 
 import os
@@ -46,7 +46,7 @@ def _medians_s(calls: list[Callable[[], object]], rounds: int, repeats: int = 1)
 
 
 def _report_pictures(model: Path, photo: Path, kernel: str) -> None:
-    picture = np.array(Image.open(photo).convert("RGB").resize((1920, 1080)))
+    picture = np.array(Image.open(photo))
     networks_s = []
     for threads in (1, 2):
         session = cugemm.load(model, kernel, threads)
@@ -100,8 +100,10 @@ def _report_tiny_model(kernel: str, folder: Path) -> None:
 @click.option("--kernel", default="auto")
 def main(model: Path, photo: Path, kernel: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        _report_start(model, photo, kernel, Path(folder))
-        _report_pictures(model, photo, kernel)
+        scaled = Path(folder, "photo.jpg")
+        Image.open(photo).convert("RGB").resize((1920, 1080)).save(scaled)
+        _report_start(model, scaled, kernel, Path(folder))
+        _report_pictures(model, scaled, kernel)
         _report_tiny_model(kernel, Path(folder))
 
 

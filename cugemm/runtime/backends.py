@@ -45,8 +45,10 @@ def open_backend(name: str, threads: int | None = None) -> Backend:
 
         return ReferenceBackend()
     from cugemm.runtime.cpu import CpuBackend
+    from cugemm.runtime.cpu.threads import usable_cores
 
-    return CpuBackend(name, threads)
+    # Threads meet after every layer, so those without a core would hold up the rest.
+    return CpuBackend(name, threads and min(threads, usable_cores()))
 
 
 class Engine:

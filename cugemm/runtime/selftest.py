@@ -29,6 +29,7 @@ _CONVOLUTIONS = (
     ConvShape((16, 8), 32, 32, (3, 3)),
     ConvShape((7, 11), 80, 80, (3, 3)),
     ConvShape((5, 6), 256, 144, (3, 3)),
+    ConvShape((13, 14), 96, 64, (3, 3)),
     ConvShape((6, 19), 48, 32, (3, 3), padding=(0, 0)),
     ConvShape((18, 34), 4, 16, (3, 3), (2, 2)),
     ConvShape((13, 15), 4, 48, (6, 6), (2, 2), padding=(2, 2)),

@@ -109,7 +109,9 @@ def test_runs_with_nowhere_to_write(builds, tmp_path, capsys):
     assert "Set CUGEMM_CACHE_DIR" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("cpu", "chosen"), [("Haswell", "avx2-int8"), ("SandyBridge", "scalar-int8")])
+@pytest.mark.parametrize(
+    ("cpu", "chosen"), [("Haswell", "avx2-int8"), ("SandyBridge", "scalar-int8")]
+)
 def test_an_older_cpu_shares_the_cache(cpu, chosen):
     if instruction_sets.host_architecture() != "x86_64":
         pytest.skip("needs an x86 Python")

@@ -21,8 +21,15 @@ def assert_same_layers(path, picture, threads, imgsz=None):
 
 
 @pytest.mark.parametrize(("threads", "imgsz"), [(1, (32, 32)), (3, (160, 96)), (7, (224, 288))])
-def test_sample_network_at_any_size_and_thread_count(int8_detector, threads, imgsz):
+def test_sample_network_at_any_size_and_thread_count(int8_detector, threads, imgsz, monkeypatch):
+    monkeypatch.setattr("cugemm.runtime.cpu.threads.usable_cores", lambda: 8)
     assert_same_layers(int8_detector, scene(9), threads, imgsz)
+
+
+def test_threads_are_capped_at_the_usable_cores(int8_detector, monkeypatch):
+    monkeypatch.setattr("cugemm.runtime.cpu.threads.usable_cores", lambda: 3)
+    session = cugemm.load(int8_detector, "cpu-int8", threads=1000, imgsz=320)
+    assert dict(session.profile(session.preprocess(scene(0)), 1).facts)["threads"] == "3"
 
 
 def test_fire_detector(fire_int8, shared):

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from numba import float32, int32
+from numba import float32, int32, uint8
 
 from cugemm.kernels.constants import (
     EXP_FLOOR,
@@ -13,9 +13,23 @@ from cugemm.kernels.constants import (
     SILU_LIMIT,
     SILU_POLYNOMIAL,
 )
-from cugemm.kernels.cpu.shortcuts import in_step, limited_size, positive_part
+from cugemm.kernels.cpu.shortcuts import (
+    IS_X86,
+    in_step,
+    limited_size,
+    positive_part,
+    round_by_packing,
+)
 from cugemm.kernels.cpu.target import inlined
-from cugemm.kernels.cpu.vector import fma, if_greater, maximum, negate, reinterpret
+from cugemm.kernels.cpu.vector import (
+    convert,
+    fma,
+    if_greater,
+    maximum,
+    minimum,
+    negate,
+    reinterpret,
+)
 
 # Adding this rounds a float of size below 2^22 to an integer, ties to even, in its low bits.
 _ROUNDER = np.float32(1.5 * 2**23)
@@ -44,12 +58,19 @@ def silu(x: Any) -> Any:
 
 
 @inlined
-def count_steps(x: Any, inverse_step: Any, zero_point: Any) -> Any:
-    """`quantize` to int32 lanes, less the final cap of 255. `x` is not NaN."""
+def round_steps(steps: Any, zero_point: Any) -> Any:
+    """The end of `quantize`, to int32 lanes of 0 to 255. `steps` is not NaN."""
     # Beyond 2^22 the bits no longer count steps, but they stay on the right side of the clamp.
-    bits = reinterpret(in_step(in_step(x * inverse_step) + _ROUNDER), int32)
-    lowest = _ROUNDER_BITS - zero_point
-    return in_step(maximum(bits, lowest)) - lowest
+    bits, lowest = reinterpret(steps + _ROUNDER, int32), _ROUNDER_BITS - zero_point
+    return minimum(maximum(bits, lowest) - lowest, 255)
+
+
+@inlined
+def round_to_bytes(steps: Any, zero_point: Any) -> Any:
+    """The same as uint8, for steps below 2^31."""
+    if IS_X86:
+        return round_by_packing(steps, zero_point)
+    return convert(round_steps(steps, zero_point), uint8)
 
 
 @inlined

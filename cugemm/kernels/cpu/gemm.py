@@ -100,13 +100,21 @@ def stage(step: Any, first: int, count: int, scratch: int) -> None:
     depth, stride, width = step.depth, step.source_stride, step.target_width
     rows, record = scratch + STAGE_OFFSET, scratch + TILES_OFFSET
     words = rows + step.block_size * depth + 64
+    source, source_width, tap_offsets = step.source, step.source_width, step.tap_offsets
+    stride_y, stride_x, pad_top, pad_left = (
+        step.stride_y,
+        step.stride_x,
+        step.pad_top,
+        step.pad_left,
+    )
+    pointwise, last_top, last_left = step.pointwise, step.last_top, step.last_left
     y, x = divmod(first, width)
     for pixel in range(0, count, TILE_ROWS):
         tile = record_at(_TILE, record)
-        top, left = y * step.stride_y - step.pad_top, x * step.stride_x - step.pad_left
-        if step.pointwise or (0 <= top <= step.last_top and 0 <= left <= step.last_left):
-            tile.corner = step.source + (top * step.source_width + left) * stride
-            tile.pixel_bytes, tile.offsets = step.stride_x * stride, step.tap_offsets
+        top, left = y * stride_y - pad_top, x * stride_x - pad_left
+        if pointwise or (0 <= top <= last_top and 0 <= left <= last_left):
+            tile.corner = source + (top * source_width + left) * stride
+            tile.pixel_bytes, tile.offsets = stride_x * stride, tap_offsets
         else:
             _gather(step, y, x, min(TILE_ROWS, count - pixel), rows)
             tile.corner, tile.pixel_bytes, tile.offsets = rows, depth, step.row_offsets
@@ -122,12 +130,17 @@ def stage(step: Any, first: int, count: int, scratch: int) -> None:
 def _exact_multiplier(channels: int) -> Any:
     """Make `multiply(step, part, tile, start, sums)`."""
     if not _MAY_SATURATE:
-        on_bytes = multiplier(ISA.byte_dot, channels, scattered=True)
+        by_step, by_four = (
+            multiplier(ISA.byte_dot, channels, unroll=unroll, scattered=True) for unroll in (1, 4)
+        )
 
         @inlined
         def multiply(step: Any, part: Any, tile: Any, start: int, sums: int) -> None:
             source = (tile.corner, tile.pixel_bytes, tile.offsets, step.depth)
-            on_bytes(*source, part.weights, 0, start, sums)
+            if step.source_channels & 15:
+                by_step(*source, part.weights, 0, start, sums)
+            else:
+                by_four(*source, part.weights, 0, start, sums)
 
         return multiply
 

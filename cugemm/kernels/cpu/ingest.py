@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numba import float32, int32
 
-from cugemm.kernels.cpu.arithmetic import count_steps
+from cugemm.kernels.cpu.arithmetic import round_steps
 from cugemm.kernels.cpu.memory import load, load_first, prefetch, store_words
 from cugemm.kernels.cpu.target import kernel
-from cugemm.kernels.cpu.vector import Vector, maximum, minimum, splat
+from cugemm.kernels.cpu.vector import Vector, maximum, splat
 
 _LANES = 16
 _WORDS = Vector(int32, _LANES)  # four channels of a pixel in each
@@ -32,6 +32,6 @@ def ingest(step: Any, first: int, end: int, tensor: int) -> None:
                     at = tensor + (group + byte) * plane_bytes + 4 * pixel
                     prefetch(at + _AHEAD_BYTES)
                     x = load(_FLOATS, at) if count == _LANES else load_first(_FLOATS, at, count)
-                    steps = count_steps(maximum(x, _MINUS_INFINITY), inverse_step, zero_point)
-                words = words | (minimum(steps, 255) << 8 * byte)
+                    steps = round_steps(maximum(x * inverse_step, _MINUS_INFINITY), zero_point)
+                words = words | (steps << 8 * byte)
             store_words(target + pixel * stride, stride, words, count)

@@ -6,7 +6,7 @@ import numpy as np
 from numba import float32, int32, uint8
 
 from cugemm.kernels.cpu.arithmetic import exp_negative, sigmoid
-from cugemm.kernels.cpu.memory import load, store, store_words
+from cugemm.kernels.cpu.memory import load, prefetch, store, store_words
 from cugemm.kernels.cpu.parameters import STAGE_OFFSET
 from cugemm.kernels.cpu.target import inlined, kernel
 from cugemm.kernels.cpu.vector import (
@@ -43,6 +43,8 @@ def _every_fourth_cell(at: int, stride: int) -> Any:
 def _transpose(source: int, stride: int, channels: int, target: int) -> None:
     """float32 [16 cells, channels] to [channels, 16 cells], in 4x4 squares."""
     for channel in range(0, channels, 4):
+        for line in range(4):  # an equal share of the next cells
+            prefetch(source + _LANES * stride + 64 * (channel + line))
         at, row = source + 4 * channel, target + 64 * channel
         a, b = _every_fourth_cell(at, stride), _every_fourth_cell(at + stride, stride)
         c = _every_fourth_cell(at + 2 * stride, stride)

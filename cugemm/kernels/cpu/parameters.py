@@ -36,7 +36,7 @@ STEP = _record(
     target target_stride target_height target_width target_channels target_is_float
     kernel_height kernel_width stride_y stride_x dilation_y dilation_x pad_top pad_left pad_value
     depth pointwise last_top last_left tap_offsets row_offsets pad_pixel part_table byte_limit
-    channel_table activation residual residual_stride
+    channel_table activation may_pass_int32 residual residual_stride
     port port_channels port_plane_bytes zero_point table
     scores scores_stride bins first_anchor
     """,

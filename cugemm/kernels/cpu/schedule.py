@@ -12,7 +12,7 @@ from typing import Any
 import numba
 
 from cugemm.kernels.cpu import atomics, gemm, ingest, letterbox, maps, outputs, parameters
-from cugemm.kernels.cpu.memory import record_at
+from cugemm.kernels.cpu.memory import record_at, store
 from cugemm.kernels.cpu.parameters import CACHE_LINE_BYTES, Operation
 from cugemm.kernels.cpu.target import ISA, inlined, kernel, spliced
 
@@ -75,6 +75,14 @@ def _run_item(job: Any, step: Any, item: int, staged: int, sample: int, scratch:
     return block
 
 
+@inlined
+def _claim(counter: int, ticket: int, lanes: int) -> bool:
+    if lanes > 1:
+        return atomics.replace(counter, ticket, ticket + 1)
+    store(counter, ticket + 1)  # an atomic would wait for the last item's stores to drain
+    return True
+
+
 @spliced
 def _run_step(job: Any, index: int, lane: int, epoch: int, sample: int) -> None:
     step, lanes = record_at(_STEP, job.steps + index * _STEP_BYTES), job.lanes
@@ -90,7 +98,7 @@ def _run_step(job: Any, index: int, lane: int, epoch: int, sample: int) -> None:
             ticket = atomics.read(claimed)
             if ticket >= (epoch + 1) * size:
                 break
-            if atomics.replace(claimed, ticket, ticket + 1):
+            if _claim(claimed, ticket, lanes):
                 item = first + ticket - epoch * size
                 staged = _run_item(job, step, item, staged, sample, scratch)
                 done += 1

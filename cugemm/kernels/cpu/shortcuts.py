@@ -11,6 +11,7 @@ from cugemm.kernels.cpu.emitting import (
     INT32,
     barrier,
     broadcast,
+    call,
     concatenate,
     instruction,
     primitive,
@@ -18,10 +19,11 @@ from cugemm.kernels.cpu.emitting import (
     split,
 )
 from cugemm.kernels.cpu.target import ISA, inlined
-from cugemm.kernels.cpu.vector import Vector, convert, maximum, minimum, reinterpret
+from cugemm.kernels.cpu.vector import Vector, maximum, minimum, reinterpret
 
-_X86 = ISA.architecture == "x86_64"
-_AVX512 = _X86 and ISA.lanes == 16
+IS_X86 = ISA.architecture == "x86_64"
+_AVX512 = IS_X86 and ISA.lanes == 16
+_EVERY_LANE, _USUAL_ROUNDING = ir.IntType(16)(-1), INT32(4)
 
 
 @intrinsic
@@ -33,7 +35,7 @@ def in_step(_: Any, value: Any) -> Any:
     """
 
     def emit(_: Any, builder: Any, lanes: Any) -> Any:
-        if not _X86:
+        if not IS_X86:
             return lanes
         return concatenate(builder, barrier(builder, split(builder, lanes, ISA.lanes)))
 
@@ -44,8 +46,8 @@ def in_step(_: Any, value: Any) -> Any:
 def _vrangeps(_: Any, value: Any, limit: Any) -> Any:
     def emit(_: Any, builder: Any, lanes: Any, limit: Any) -> Any:
         name, limits = "llvm.x86.avx512.mask.range.ps.512", broadcast(builder, limit, 16)
-        smaller_size, every_lane, usual_rounding = INT32(0b1010), ir.IntType(16)(-1), INT32(4)
-        rest = (limits, smaller_size, limits, every_lane, usual_rounding)
+        smaller_size = INT32(0b1010)
+        rest = (limits, smaller_size, limits, _EVERY_LANE, _USUAL_ROUNDING)
         parts = [instruction(builder, name, x.type, x, *rest) for x in split(builder, lanes, 16)]
         return concatenate(builder, parts)
 
@@ -69,30 +71,40 @@ def positive_part(x: Any) -> Any:
     return reinterpret(maximum(reinterpret(x, int32), 0), float32)
 
 
-@intrinsic
-def _pack(_: Any, value: Any) -> Any:
-    def pack(builder: Any, name: str, bits: int, registers: list[Any]) -> list[Any]:
-        name = f"llvm.x86.avx512.{name}.512" if _AVX512 else f"llvm.x86.avx2.{name}"
-        kind = ir.VectorType(ir.IntType(bits), 32 * ISA.lanes // bits)
-        pairs = zip(registers[::2], registers[1::2], strict=True)
-        return [instruction(builder, name, kind, *pair) for pair in pairs]
+def _round(builder: Any, floats: Any) -> Any:
+    kind = ir.VectorType(INT32, ISA.lanes)
+    if not _AVX512:
+        return instruction(builder, "llvm.x86.avx.cvt.ps2dq.256", kind, floats)
+    rest = (kind(None), _EVERY_LANE, _USUAL_ROUNDING)
+    return instruction(builder, "llvm.x86.avx512.mask.cvtps2dq.512", kind, floats, *rest)
 
-    def emit(_: Any, builder: Any, lanes: Any) -> Any:
-        words = pack(builder, "packssdw", 16, split(builder, lanes, ISA.lanes))
+
+def _narrow(builder: Any, mnemonic: str, bits: int, registers: list[Any]) -> list[Any]:
+    name = f"llvm.x86.avx512.{mnemonic}.512" if _AVX512 else f"llvm.x86.avx2.{mnemonic}"
+    kind = ir.VectorType(ir.IntType(bits), 32 * ISA.lanes // bits)
+    pairs = zip(registers[::2], registers[1::2], strict=True)
+    return [instruction(builder, name, kind, *pair) for pair in pairs]
+
+
+@intrinsic
+def round_by_packing(_: Any, steps: Any, zero_point: Any) -> Any:
+    """`arithmetic.round_to_bytes` on x86, for a multiple of four registers."""
+
+    def emit(_: Any, builder: Any, floats: Any, zeros: Any) -> Any:
+        rounded = barrier(builder, [_round(builder, x) for x in split(builder, floats, ISA.lanes)])
+        pairs = zip(
+            _narrow(builder, "packssdw", 16, rounded),
+            _narrow(builder, "packssdw", 16, split(builder, zeros, ISA.lanes)),
+            strict=True,
+        )
+        add = f"llvm.sadd.sat.v{2 * ISA.lanes}i16"
+        words = [call(builder, add, word.type, word, zero) for word, zero in pairs]
         # Packing works within each 128 bits, which leaves groups of four bytes out of order.
         order = [start + source for source in range(4) for start in range(0, ISA.lanes, 4)]
         ordered = []
-        for packed in pack(builder, "packuswb", 8, words):
-            groups = builder.bitcast(packed, ir.VectorType(INT32, ISA.lanes))
+        for packed in _narrow(builder, "packuswb", 8, words):
+            groups = builder.bitcast(packed, rounded[0].type)
             ordered.append(builder.bitcast(shuffle(builder, groups, groups, order), packed.type))
         return concatenate(builder, ordered)
 
-    return primitive(Vector(uint8, value.lanes), (value,), emit)
-
-
-@inlined
-def cap_to_bytes(steps: Any) -> Any:
-    """min(steps, 255) as uint8, for a multiple of four registers of int32 that are not negative."""
-    if _X86:
-        return _pack(steps)
-    return convert(minimum(steps, 255), uint8)
+    return primitive(Vector(uint8, steps.lanes), (steps, zero_point), emit)

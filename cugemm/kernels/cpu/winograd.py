@@ -181,7 +181,7 @@ def _products_maker(channels: int) -> Any:
     multiply = multiplier(
         ISA.word_dot,
         channels,
-        unroll=8 if channels == 16 else 4,
+        unroll=8,
         prefetches=True,
         sums_strides=(product_bytes, WINOGRAD_PLANE_BYTES),
     )

@@ -20,11 +20,13 @@ from cugemm.runtime.cpu.encoded import Encoded, ceil_div
 _GEMM_BLOCK_BYTES = 12_000
 _LEAST_GEMM_BLOCK_PIXELS = 80
 _WINOGRAD_BLOCK_BYTES = 480_000
+_NEAR_WEIGHT_BYTES = 280_000
+_BYTES_PER_CYCLE = 6  # from the last-level cache or from memory, when other programs share them
 _LEAST_STEPS_FOR_WIDEST_TILE = 48  # after fewer, its 20 stores stall the next tile
 
 
 def encode_conv(encoded: Encoded, step: Conv, isa: InstructionSet) -> None:
-    if isa.word_dot and _suits_winograd(step):
+    if isa.word_dot and _suits_winograd(step) and _winograd_pays(step, isa):
         _encode_winograd(encoded, step, isa)
     else:
         _encode_gemm(encoded, step, isa)
@@ -105,6 +107,14 @@ def _suits_winograd(step: Conv) -> bool:
         and not step.source.is_thin
         and analysis.suits_winograd(step.weights)
     )
+
+
+def _winograd_pays(step: Conv, isa: InstructionSet) -> bool:
+    """On a small map, fetching its 8 times larger weights takes longer than it saves."""
+    macs_per_cycle = isa.lanes * (3 if isa.may_saturate else 8)
+    direct_cycles = step.macs / macs_per_cycle
+    fetched_bytes = 8 * step.weights.size
+    return fetched_bytes < _NEAR_WEIGHT_BYTES or fetched_bytes / _BYTES_PER_CYCLE < direct_cycles
 
 
 def _encode_winograd(encoded: Encoded, step: Conv, isa: InstructionSet) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from cugemm.kernels.cpu.isa import InstructionSet
 from cugemm.kernels.cpu.parameters import CHANNELS, MAX_BLOCK_PIXELS, Operation
-from cugemm.plan import Conv, Decode, Emit, Ingest, MaxPool, Rescale, Step, Upsample
+from cugemm.plan import Conv, Decode, Emit, Epilogue, Ingest, MaxPool, Rescale, Step, Upsample
 from cugemm.runtime.cpu.convolutions import encode_conv
 from cugemm.runtime.cpu.encoded import Encoded
 
@@ -58,5 +58,13 @@ def _encode_epilogue(encoded: Encoded, step: Conv | Rescale) -> None:
     for name in CHANNELS.names or ():
         table[name] = getattr(step.epilogue, name).reshape(-1, 16)
     encoded.set(channel_table=table.ctypes.data, activation=step.epilogue.activation)
+    encoded.set(may_pass_int32=_most_steps(step.epilogue) >= 2**30)
     if residual := step.epilogue.residual:
         encoded.set(residual_scale=residual.scale, residual_zero_point=residual.zero_point)
+
+
+def _most_steps(rule: Epilogue) -> float:
+    """A bound on the size of what is rounded, for any int32 sum."""
+    added = 255 * abs(rule.residual.scale) if rule.residual else 0
+    sizes = 2**31 * np.abs(rule.scale, dtype=np.float64) + np.abs(rule.bias) + added + 1
+    return (sizes * np.abs(rule.inverse_step)).max()
