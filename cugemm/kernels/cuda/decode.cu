@@ -48,7 +48,8 @@ KERNEL {
   float logits[kBins];
 #pragma unroll
   for (int bin = 0; bin < kBins; bin += kRun) {
-    const auto run = loaded<kRun>(address(step.source, mine.pixel, 4 * (side * kBins + bin)), active);
+    const Byte* from = address(step.source, mine.pixel, 4 * (side * kBins + bin));
+    const auto run = loaded<kRun>(from, active);
 #pragma unroll
     for (int i = 0; i < kRun; ++i) logits[bin + i] = __uint_as_float(run.word[i]);
   }
@@ -56,7 +57,8 @@ KERNEL {
   const float centre = __fadd_rn(float(side % 2 ? at.y : at.x), 0.5f);
   const float edge = __fadd_rn(centre, side < 2 ? -distance : distance);
   const float opposite = __shfl_xor_sync(kAllLanes, edge, 2);
-  const float cells = side < 2 ? __fmul_rn(__fadd_rn(edge, opposite), 0.5f) : __fsub_rn(edge, opposite);
+  const float cells =
+      side < 2 ? __fmul_rn(__fadd_rn(edge, opposite), 0.5f) : __fsub_rn(edge, opposite);
   write(side, __fmul_rn(cells, step.scale));
   for_my_scores(step, mine, active, [&](int index, float score) { write(4 + index, score); });
 }

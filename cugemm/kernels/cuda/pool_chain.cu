@@ -1,5 +1,6 @@
 // SPPF: kPools equal max pools, each of the last one's result, stored side by side in the target.
-// A block keeps kWords * 4 channels of one whole map in shared memory, and pools rows, then columns.
+// A block keeps kWords * 4 channels of one whole map in shared memory, and pools rows, then
+// columns.
 
 using Values = Words<kWords>;
 

@@ -6,7 +6,8 @@ KERNEL {
   if (!mine.exists) return;
   const int channel = 4 * mine.piece;
   constexpr int kSourceBytes = kSource == kBytes ? 1 : 4;
-  const auto source = loaded<kSourceBytes>(address(step.source, mine.pixel, channel * kSourceBytes));
+  const auto source =
+      loaded<kSourceBytes>(address(step.source, mine.pixel, channel * kSourceBytes));
   Sum sums[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
