@@ -1,5 +1,6 @@
 """Where and how files are written."""
 
+import hashlib
 import os
 import secrets
 from collections.abc import Iterator
@@ -29,3 +30,23 @@ def cache_folder() -> Path:
     from platformdirs import user_cache_path
 
     return user_cache_path("cugemm")
+
+
+def _seal(path: Path, code: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + code).digest()
+
+
+def write_cached(path: Path, code: bytes) -> None:
+    """Keep compiled code behind a digest, since running a damaged or misplaced file can crash."""
+    with atomic_write(path) as file:
+        file.write(_seal(path, code) + code)
+
+
+def read_cached(path: Path) -> bytes | None:
+    """What `write_cached` kept under this name, if it is still whole."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    seal, code = content[:32], content[32:]
+    return code if seal == _seal(path, code) else None

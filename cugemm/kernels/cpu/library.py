@@ -7,14 +7,13 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
 
 from cugemm.errors import KernelUnavailableError
-from cugemm.files import atomic_write, cache_folder
+from cugemm.files import cache_folder, read_cached, write_cached
 from cugemm.kernels.cpu.isa import InstructionSet, target_machine, target_of
 
 ENTRY_POINT = "cugemm_work"
@@ -39,17 +38,12 @@ def load(isa: InstructionSet) -> Work:
 
 
 def object_code(isa: InstructionSet) -> bytes:
-    """A cache file is the code behind a digest of it and of everything it was built from."""
-    key = _build_key(isa)
-    path = cache_folder() / f"cpu-{isa.name}-{key.hex()[:16]}.bin"
-    with suppress(OSError):
-        cached = path.read_bytes()
-        if cached[:32] == hashlib.sha256(key + cached[32:]).digest():
-            return cached[32:]
+    path = cache_folder() / f"cpu-{isa.name}-{_build_key(isa)}.bin"
+    if cached := read_cached(path):
+        return cached
     code = _build(isa)
     try:
-        with atomic_write(path) as file:
-            file.write(hashlib.sha256(key + code).digest() + code)
+        write_cached(path, code)
     except OSError as error:
         print(
             f"cugemm: cannot keep the compiled kernels in {path.parent} ({error.strerror}), so "
@@ -59,13 +53,14 @@ def object_code(isa: InstructionSet) -> bytes:
     return code
 
 
-def _build_key(isa: InstructionSet) -> bytes:
+def _build_key(isa: InstructionSet) -> str:
+    """A digest of everything that the code is built from and for."""
     digest = hashlib.sha256(repr((isa, target_of(isa), llvmlite.__version__)).encode())
     kernels = _PACKAGE / "kernels"
     sources = [_PACKAGE / "plan.py", *kernels.glob("*.py"), *(kernels / "cpu").glob("*.py")]
     for source in sorted(sources):
         digest.update(source.read_bytes())
-    return digest.digest()
+    return digest.hexdigest()[:32]
 
 
 def _build(isa: InstructionSet) -> bytes:

@@ -146,18 +146,20 @@ def _multiply_with_loops(
             store(sums + row * SUMS_ROW_BYTES + 4 * channel, total)
 
 
-def for_any_width(make: Callable[[int], Any], widest: int = ISA.tile_channels) -> Any:
+def for_any_width(make: Callable[[int], Any]) -> Any:
     """Make `run(channels, *arguments)`, which calls the kernel that `make` built for those."""
-    this = make(widest)
-    if widest == 16:
-        return inlined(lambda channels, *arguments: this(*arguments))
-    narrower = for_any_width(make, widest - 16)
+    made = cache(make)
+    for_16, for_32, for_48, for_64 = (made(min(n, ISA.tile_channels)) for n in (16, 32, 48, 64))
 
     @inlined
     def run(channels: int, *arguments: Any) -> None:
-        if channels == widest:
-            this(*arguments)
+        if channels == 16:
+            for_16(*arguments)
+        elif channels == 32:
+            for_32(*arguments)
+        elif channels == 48:
+            for_48(*arguments)
         else:
-            narrower(channels, *arguments)
+            for_64(*arguments)
 
     return run

@@ -11,10 +11,9 @@ from pathlib import Path
 from cupy.cuda import nvrtc
 
 from cugemm.errors import DeviceError
-from cugemm.files import atomic_write, cache_folder
+from cugemm.files import cache_folder, read_cached, write_cached
 from cugemm.kernels.cuda.source import Kernel
 
-_DIGEST_BYTES = hashlib.sha256().digest_size
 _KERNELS_WORTH_A_NOTICE = 12
 
 _log = logging.getLogger(__name__)
@@ -47,20 +46,10 @@ def _cache_path(kernel: Kernel, capability: int) -> Path:
     return cache_folder() / "cuda" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.cubin"
 
 
-def _cached(path: Path) -> bytes | None:
-    """Each file starts with the digest of the rest, since a damaged cubin can crash the driver."""
-    try:
-        content = path.read_bytes()
-    except OSError:
-        return None
-    digest, cubin = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
-    return cubin if hashlib.sha256(cubin).digest() == digest else None
-
-
 def cubins(kernels: Sequence[Kernel], capability: int) -> dict[Kernel, bytes]:
     """From the cache, or compiled on every core."""
     paths = {kernel: _cache_path(kernel, capability) for kernel in kernels}
-    found = {kernel: cubin for kernel, path in paths.items() if (cubin := _cached(path))}
+    found = {kernel: cubin for kernel, path in paths.items() if (cubin := read_cached(path))}
     missing = [kernel for kernel in paths if kernel not in found]
     if len(missing) >= _KERNELS_WORTH_A_NOTICE:
         _log.warning("Compiling %d GPU kernels. They are kept for next time.", len(missing))
@@ -68,8 +57,8 @@ def cubins(kernels: Sequence[Kernel], capability: int) -> dict[Kernel, bytes]:
     def build(kernel: Kernel) -> bytes:
         cubin, _ = compile_cubin(kernel, capability)
         # A cache that cannot be written only costs time.
-        with suppress(OSError), atomic_write(paths[kernel]) as file:
-            file.write(hashlib.sha256(cubin).digest() + cubin)
+        with suppress(OSError):
+            write_cached(paths[kernel], cubin)
         return cubin
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
