@@ -64,15 +64,19 @@ def multiplier(
 
     @intrinsic
     def turn(_: Any, totals: Any, source: Any, stride: Any, at: Any, table: Any, ahead: Any) -> Any:
-        def emit(_: Any, builder: Any, totals: Any, *addresses: Any) -> Any:
+        def emit(context: Any, builder: Any, totals: Any, *addresses: Any) -> Any:
             source, stride, at, table, ahead = addresses
             offset = at
             if scattered:
                 offset = builder.zext(builder.load(pointer(builder, at, INT32)), at.type)
 
+            starts = [
+                builder.add(builder.add(source, builder.mul(stride, stride.type(row))), offset)
+                for row in range(TILE_ROWS)
+            ]
+
             def activations(row: int, step: int) -> Any:
-                row_start = builder.add(source, builder.mul(stride, stride.type(row)))
-                place = pointer(builder, builder.add(row_start, offset), INT32, 4 * step)
+                place = pointer(builder, starts[row], INT32, 4 * step)
                 return broadcast(builder, builder.load(place, align=1), ISA.lanes)
 
             def load_weights(column: int, step: int) -> Any:
@@ -83,16 +87,15 @@ def multiplier(
                 prefetch_line(builder, ahead, line, level=2)
             # Several steps of weights do not fit in registers, so each row reads them afresh.
             weights = cache(load_weights) if fused == 1 else load_weights
+            sums = [builder.extract_value(totals, index) for index in range(len(places))]
             for first, row in product(range(0, unroll, fused), range(TILE_ROWS)):
-                indices = range(row * len(columns), (row + 1) * len(columns))
-                partials = [builder.extract_value(totals, index) for index in indices]
                 steps = (
                     (activations(row, step), [weights(column, step) for column in columns])
                     for step in range(first, first + fused)
                 )
-                for index, total in zip(indices, DOTS[dot](builder, partials, steps), strict=True):
-                    totals = builder.insert_value(totals, total, index)
-            return totals
+                own = slice(row * len(columns), (row + 1) * len(columns))
+                sums[own] = DOTS[dot](builder, sums[own], steps)
+            return context.make_tuple(builder, tile, sums)
 
         return primitive(tile, (tile, *[types.intp] * 5), emit)
 
