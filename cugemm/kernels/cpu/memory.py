@@ -31,6 +31,17 @@ def load(_: Any, kind: Any, address: Any) -> Any:
 
 
 @intrinsic
+def item(_: Any, kind: Any, address: Any, index: Any) -> Any:
+    """An array's element. Unlike `load`, this lets LLVM vectorize a loop over `index`."""
+
+    def emit(context: Any, builder: Any, _: Any, at: Any, place: Any) -> Any:
+        array = pointer(builder, at, context.get_value_type(kind.instance_type))
+        return builder.load(builder.gep(array, [place], inbounds=True))
+
+    return primitive(kind.instance_type, (kind, types.intp, types.intp), emit)
+
+
+@intrinsic
 def store(_: Any, address: Any, value: Any) -> Any:
     def emit(_: Any, builder: Any, at: Any, stored: Any) -> None:
         builder.store(stored, pointer(builder, at, stored.type), align=1)

@@ -16,7 +16,7 @@ from numba.extending import intrinsic
 from cugemm.kernels.cpu.dot import DOTS
 from cugemm.kernels.cpu.emitting import INT32, broadcast, pointer, prefetch_line, primitive
 from cugemm.kernels.cpu.isa import TILE_ROWS
-from cugemm.kernels.cpu.memory import load, store
+from cugemm.kernels.cpu.memory import item, store
 from cugemm.kernels.cpu.parameters import CACHE_LINE_BYTES, SUMS_PLANE_BYTES, SUMS_ROW_BYTES
 from cugemm.kernels.cpu.target import ISA, inlined
 from cugemm.kernels.cpu.vector import Vector
@@ -141,12 +141,18 @@ def _multiply_with_loops(
 ) -> None:
     """Never scattered, and its weights are [channel, depth], so that LLVM can vectorize the sum."""
     for row in range(TILE_ROWS):
-        for channel in range(16):
-            total = load(int32, start + 4 * channel)
+        pixel = source + row * pixel_bytes
+        for channel in range(0, 16, 4):
+            filters, a, b, c, d = weights + channel * depth, int32(0), int32(0), int32(0), int32(0)
             for k in range(depth):
-                activation = load(uint8, source + row * pixel_bytes + k)
-                total = int32(total + activation * load(int8, weights + channel * depth + k))
-            store(sums + row * SUMS_ROW_BYTES + 4 * channel, total)
+                activation = item(uint8, pixel, k)
+                a = int32(a + activation * item(int8, filters, k))
+                b = int32(b + activation * item(int8, filters + depth, k))
+                c = int32(c + activation * item(int8, filters + 2 * depth, k))
+                d = int32(d + activation * item(int8, filters + 3 * depth, k))
+            for index, total in enumerate((a, b, c, d)):
+                place = sums + row * SUMS_ROW_BYTES + 4 * (channel + index)
+                store(place, int32(total + item(int32, start, channel + index)))
 
 
 def for_any_width(make: Callable[[int], Any]) -> Any:
