@@ -102,7 +102,8 @@ def reduce_sum(
     noop_with_empty_axes: int = 0,
 ) -> Array:
     over = _either(which, axes) or (() if noop_with_empty_axes else None)
-    return np.sum(x, over, x.dtype, keepdims=bool(keepdims))
+    total = np.sum(x, over, x.dtype, keepdims=True)
+    return total if keepdims else total.squeeze(over)
 
 
 def slices(

@@ -5,6 +5,7 @@ The arguments are LLVM's triple, CPU name and features.
 Numba turns the Python into LLVM IR; that is then optimized once, whole, for the real target.
 """
 
+import re
 import sys
 
 import llvmlite.binding as llvm
@@ -28,21 +29,27 @@ define void @{entry}(i64 %a, i64 %b, i64 %c, i64 %d) {{
 """
 
 
+def _keep_apart(source: str) -> str:
+    """Merged into one function, the kernels would compete for its registers."""
+    # Older llvmlite's add_function_attribute puts it on the return value.
+    inlining = re.findall(r"^attributes (#\d+) = .*alwaysinline", source, re.MULTILINE)
+
+    def mark(header: re.Match[str]) -> str:
+        return header[0] + ("" if header[0].split()[-1] in inlining else " noinline")
+
+    return re.sub(r"^define .*@_ZN6cugemm.*(?= \{$)", mark, source, flags=re.MULTILINE)
+
+
 def build(machine: llvm.TargetMachine) -> bytes:
     arguments = (numba.int64,) * 4
     schedule.work.compile(arguments)
     work = schedule.work.overloads[arguments].fndesc.mangled_name
     source = undefer(schedule.work.inspect_llvm(arguments))
-    module = llvm.parse_assembly(source + _ENTRY.format(entry=ENTRY_POINT, work=work))
+    module = llvm.parse_assembly(_keep_apart(source) + _ENTRY.format(entry=ENTRY_POINT, work=work))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     for value in (*module.functions, *module.global_variables):
         if value.name != ENTRY_POINT and not value.is_declaration:
             value.linkage = "internal"
-    # Merged into one function, the kernels would compete for its registers.
-    for function in module.functions:
-        inlined = any(b"alwaysinline" in group for group in function.attributes)
-        if function.name.startswith("_ZN6cugemm") and not inlined:
-            function.add_function_attribute("noinline")
 
     llvm.set_option("cugemm", "-unroll-runtime=false")  # most loops here take few turns
     options = llvm.create_pipeline_tuning_options(speed_level=3)
