@@ -3,8 +3,9 @@ BIN := .venv/bin
 
 .PHONY: test lint gpu-check
 
+# One worker a core, so BLAS threads would only spin against each other.
 test: .venv/.installed
-	$(BIN)/python -m pytest
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
