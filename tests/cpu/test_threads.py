@@ -54,6 +54,9 @@ def test_interrupts_leave_the_program_usable(is_right):
     program = CpuBackend(threads=2).compile(CASE.plan)
     small = selftest.conv_case(ConvShape((1, 1), 16, 16), "random")
     quick = CpuBackend(threads=2).compile(small.plan)
+    # Python itself mishandles an interrupt while it starts a thread or runs a finalizer.
+    assert is_right(program)
+    gc.collect()
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         for turn in range(300):
