@@ -29,6 +29,15 @@ Pair = tuple[int, int]
 """A (vertical, horizontal) pair."""
 
 
+def divide_up(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def padded(channels: int) -> int:
+    """With the filler channels that a view needs."""
+    return divide_up(channels, CHANNEL_ALIGNMENT) * CHANNEL_ALIGNMENT
+
+
 def _require(condition: object, name: str, problem: str) -> None:
     if not condition:
         raise PlanError(
@@ -247,9 +256,15 @@ class Conv:
         return (self.weights.shape[1], self.weights.shape[2])
 
     @property
+    def is_pointwise(self) -> bool:
+        """Whether each target pixel comes from the source pixel in its place alone."""
+        same_size = self.source.shape[:2] == self.target.shape[:2]
+        return same_size and (self.kernel, self.stride, self.padding) == ((1, 1), (1, 1), (0, 0))
+
+    @property
     def macs(self) -> int:
         """Multiply-adds per sample, filler channels included."""
-        return self.target.height * self.target.width * self.weights.size
+        return self.target.pixels * self.weights.size
 
     @property
     def reads(self) -> tuple[View, ...]:
@@ -349,7 +364,7 @@ class Decode:
     stride: float  # input pixels per cell
 
     def __post_init__(self) -> None:
-        cells = self.boxes.height * self.boxes.width
+        cells = self.boxes.pixels
         _require(
             self.boxes.dtype == self.scores.dtype == FLOAT32
             and self.boxes.shape[:2] == self.scores.shape[:2]

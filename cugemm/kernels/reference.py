@@ -39,7 +39,7 @@ def _taps(
 
 def conv_sums(step: Conv, source: np.ndarray) -> np.ndarray:
     # float64 holds every int32 exactly, and unlike integers it has a fast matrix product.
-    sums = np.zeros((step.target.height * step.target.width, step.target.channels))
+    sums = np.zeros((step.target.pixels, step.target.channels))
     for (row, column), pixels in _taps(step, source, step.dilation, step.pad_value):
         weights = step.weights[:, row, column].astype(np.float64)
         sums += pixels.astype(np.float64).reshape(len(sums), -1) @ weights.T

@@ -26,6 +26,7 @@ from cugemm.plan import (
     Step,
     Upsample,
     View,
+    padded,
 )
 
 Fill = Literal["random", "extremes", "ties"]
@@ -79,7 +80,7 @@ class CaseBuilder:
 
     def rough_source(self, size: Pair, channels: int) -> View:
         """A source quantized from halves, huge values and NaN."""
-        target = Buffer(*size, THIN_CHANNELS if channels <= 4 else -(-channels // 16) * 16).view()
+        target = Buffer(*size, THIN_CHANNELS if channels <= 4 else padded(channels)).view()
         values = self._random.integers(-200, 1100, (self._batch, channels, *size)) / 4
         values.flat[:5] = [np.nan, np.inf, -np.inf, 3e38, -3e38]
         port = Port(f"input{len(self._inputs)}", (channels, *size))
@@ -135,12 +136,12 @@ class CaseBuilder:
 
     def head(self, levels: list[View], classes: int, bins: int) -> None:
         """A detection head on `levels`, as the case's only output."""
-        port = self._output((4 + classes, sum(level.height * level.width for level in levels)))
+        port = self._output((4 + classes, sum(level.pixels for level in levels)))
         first = 0
         for index, level in enumerate(levels):
             boxes, scores = (
                 self.conv(
-                    ConvShape(level.shape[:2], level.channels, -(-count // 16) * 16),
+                    ConvShape(level.shape[:2], level.channels, padded(count)),
                     Activation.NONE,
                     source=level,
                     wide=True,
@@ -148,7 +149,7 @@ class CaseBuilder:
                 for count in (4 * bins, classes)
             )
             self._steps.append(Decode("decode", boxes, scores, port, first, bins, 8.0 * 2**index))
-            first += level.height * level.width
+            first += level.pixels
         self._targets.clear()
 
     def _output(self, shape: tuple[int, ...]) -> Port:

@@ -12,8 +12,8 @@ from cugemm.errors import ModelError
 from cugemm.graph import layers
 from cugemm.graph.layers import Grid, Shape
 from cugemm.graph.model import Model
-from cugemm.plan import Activation, Buffer, Epilogue, Plan, Port, Residual, View
-from cugemm.runtime.lowering_layout import Layout, Run, padded
+from cugemm.plan import Activation, Buffer, Epilogue, Plan, Port, Residual, View, padded
+from cugemm.runtime.lowering_layout import Layout, Run
 
 _UNROUNDED = Grid(1.0, 0)
 _PER_CHANNEL = ("sum_offset", "scale", "bias", "inverse_step", "zero_point")
@@ -234,7 +234,7 @@ class _Lowering:
                 stride = float(level.stride)
                 decode = plan.Decode(name, boxes, scores, port, first_anchor, head.bins, stride)
                 endings.append(({level.boxes, level.scores}, decode))
-                first_anchor += boxes.height * boxes.width
+                first_anchor += boxes.pixels
         return endings
 
     def plan(self) -> Plan:

@@ -12,7 +12,7 @@ import numpy as np
 
 from cugemm.graph import layers
 from cugemm.graph.layers import Grid, Network, Shape
-from cugemm.plan import CHANNEL_ALIGNMENT, FLOAT32, THIN_CHANNELS, UINT8, Buffer, View
+from cugemm.plan import FLOAT32, THIN_CHANNELS, UINT8, Buffer, View, padded
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,6 @@ class Run:
     tensor: str
     start: int
     stop: int
-
-
-def padded(channels: int) -> int:
-    return -(-channels // CHANNEL_ALIGNMENT) * CHANNEL_ALIGNMENT
 
 
 def _shared_channels(

@@ -8,7 +8,8 @@ from functools import lru_cache
 from math import prod
 
 from cugemm.kernels.cuda.gpu import Gpu
-from cugemm.kernels.cuda.tiles import BLOCKS, UNIT_BYTES, Layout, Shape, block_layouts, divide_up
+from cugemm.kernels.cuda.tiles import BLOCKS, UNIT_BYTES, Layout, Shape, block_layouts
+from cugemm.plan import divide_up
 
 _LAUNCH_CLOCKS = 3000
 _LOAD_LATENCY_CLOCKS = 600

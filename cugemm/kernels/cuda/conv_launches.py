@@ -9,8 +9,8 @@ from cugemm.kernels.cuda.gpu import Engine
 from cugemm.kernels.cuda.launch import Fields, Launch, depth_bytes, extent, grid_for, pad_word
 from cugemm.kernels.cuda.parameters import divisor
 from cugemm.kernels.cuda.source import Format, Kernel
-from cugemm.kernels.cuda.tiles import UNIT_BYTES, Layout, Shape, divide_up
-from cugemm.plan import FLOAT32, UINT8, Activation, Buffer, Conv, Upsample, View
+from cugemm.kernels.cuda.tiles import UNIT_BYTES, Layout, Shape
+from cugemm.plan import FLOAT32, UINT8, Activation, Buffer, Conv, Upsample, View, divide_up
 
 
 def _is_thin(step: Conv) -> bool:
@@ -24,11 +24,7 @@ def _thin_constants(step: Conv) -> dict[str, int]:
 
 
 def is_pointwise(step: Conv) -> bool:
-    return (
-        (step.kernel, step.stride, step.padding) == ((1, 1), (1, 1), (0, 0))
-        and step.source.shape[:2] == step.target.shape[:2]
-        and not _is_thin(step)
-    )
+    return step.is_pointwise and not _is_thin(step)
 
 
 def _tap_units(step: Conv) -> int:

@@ -8,8 +8,8 @@ import numpy as np
 
 from cugemm.kernels.cuda.parameters import STEP
 from cugemm.kernels.cuda.source import Kernel
-from cugemm.kernels.cuda.tiles import Layout, divide_up
-from cugemm.plan import UINT8, Port, View
+from cugemm.kernels.cuda.tiles import Layout
+from cugemm.plan import UINT8, Port, View, divide_up
 
 Fields = Mapping[str, Any]
 """Values for a `Step`. Views, ports and arrays stand for their addresses on the device."""
@@ -56,7 +56,7 @@ def grid_for(kernel: Kernel, threads: int) -> tuple[int, int, int]:
 
 
 def extent(view: View, batch: int) -> Fields:
-    return {"size": view.shape[:2], "pixels": batch * view.height * view.width}
+    return {"size": view.shape[:2], "pixels": batch * view.pixels}
 
 
 def depth_bytes(view: View) -> int:

@@ -108,7 +108,7 @@ def max_pool(step: MaxPool, batch: int) -> Launch:
 
 
 def _chain_bytes(view: View, words: int) -> int:
-    return 2 * view.height * view.width * 4 * words
+    return 2 * view.pixels * 4 * words
 
 
 def continues_chain(last: MaxPool, step: MaxPool) -> bool:

@@ -9,7 +9,7 @@ from itertools import product
 from typing import NamedTuple
 
 from cugemm.kernels.cuda.gpu import Engine, Gpu
-from cugemm.plan import Pair
+from cugemm.plan import Pair, divide_up
 
 UNIT_BYTES = 16
 TABLE_BYTES_PER_CHANNEL = 20
@@ -21,10 +21,6 @@ _PLANES = (1, 2, 3, 4, 5, 7, 8, 9, 11, 13, 15, 16)
 _MOST_UNITS_IN_FLIGHT = 14  # for each thread
 _MOST_UNROLLED_MMAS = 640
 _MOST_SHARED_BYTES = 100 * 1024
-
-
-def divide_up(count: int, size: int) -> int:
-    return -(-count // size)
 
 
 class Block(NamedTuple):

@@ -13,10 +13,10 @@ from cugemm.kernels.cpu.parameters import (
     Operation,
 )
 from cugemm.kernels.packing import pack
-from cugemm.plan import Conv
-from cugemm.runtime.cpu.encoded import Encoded, ceil_div
+from cugemm.plan import Conv, divide_up
+from cugemm.runtime.cpu.encoded import Encoded
 
-# Measured on Zen 3 and Zen 5.
+# Measured on Zen 5, except the first, which is from Zen 3.
 _GEMM_BLOCK_BYTES = 12_000
 _LEAST_GEMM_BLOCK_PIXELS = 80
 _WINOGRAD_BLOCK_BYTES = 480_000
@@ -26,7 +26,7 @@ _LEAST_STEPS_FOR_WIDEST_TILE = 48  # after fewer, its 20 stores stall the next t
 
 
 def encode_conv(encoded: Encoded, step: Conv, isa: InstructionSet) -> None:
-    if isa.word_dot and _suits_winograd(step) and _winograd_pays(step, isa):
+    if isa.word_dot and _winograd_pays(step, isa) and _suits_winograd(step):
         _encode_winograd(encoded, step, isa)
     else:
         _encode_gemm(encoded, step, isa)
@@ -39,8 +39,8 @@ def _cut_channels(
     most = (
         isa.tile_channels if steps >= _LEAST_STEPS_FOR_WIDEST_TILE else min(isa.tile_channels, 48)
     )
-    planes, sharers = step.target.channels // 16, ceil_div(encoded.lanes, blocks)
-    count = min(planes, ceil_div(ceil_div(step.target.channels, most), sharers) * sharers)
+    planes, sharers = step.target.channels // 16, divide_up(encoded.lanes, blocks)
+    count = min(planes, divide_up(divide_up(step.target.channels, most), sharers) * sharers)
     edges = np.arange(count + 1) * planes // count * 16
     parts = encoded.allocate((count,), PART)
     parts["channel"], parts["channels"] = edges[:-1], np.diff(edges)
@@ -87,12 +87,11 @@ def _encode_patches(encoded: Encoded, step: Conv, *, in_place: bool) -> None:
     down, right = (np.arange(step.kernel[axis]) * step.dilation[axis] for axis in (0, 1))
     taps = (down[:, None] * source.width + right) * source.pixel_stride
     offsets = (taps.reshape(-1, 1) + np.arange(0, source.channels, 4)).astype(np.int32)
-    pointwise = (step.kernel, step.stride, step.padding) == ((1, 1), (1, 1), (0, 0))
     last_left = min(source.width - 1 - right[-1], (step.target.width - 1) * stride_x - pad_left)
     encoded.set(
         tap_offsets=encoded.keep(offsets),
         row_offsets=encoded.keep(np.arange(0, 4 * offsets.size, 4, dtype=np.int32)),
-        pointwise=pointwise and source.shape[:2] == step.target.shape[:2],
+        pointwise=step.is_pointwise,
         last_top=source.height - 1 - down[-1] if in_place else -1,
         last_left=last_left - (TILE_ROWS - 1) * stride_x,
         dilation_y=step.dilation[0],
@@ -119,7 +118,7 @@ def _winograd_pays(step: Conv, isa: InstructionSet) -> bool:
 
 def _encode_winograd(encoded: Encoded, step: Conv, isa: InstructionSet) -> None:
     channels = step.source.channels
-    tiles = ceil_div(step.target.height, 4) * ceil_div(step.target.width, 4)
+    tiles = divide_up(step.target.height, 4) * divide_up(step.target.width, 4)
     most = min(_WINOGRAD_BLOCK_BYTES // (72 * channels), MAX_BLOCK_TILES)
     blocks, block_size = encoded.cut(Operation.WINOGRAD, tiles, most, TILE_ROWS)
     parts = _cut_channels(encoded, step, isa, blocks, channels // 2)
@@ -129,9 +128,7 @@ def _encode_winograd(encoded: Encoded, step: Conv, isa: InstructionSet) -> None:
         analysis.winograd_weights(step.weights[run], transformed[run].reshape(6, 6, -1))
     parts["word_weights"] = transformed.ctypes.data + parts["channel"] * channels * 72
 
-    offsets_then_zeros = np.concatenate(
-        [step.epilogue.sum_offset, np.zeros(isa.tile_channels, np.int32)]
-    )
+    offsets_then_zeros = np.pad(step.epilogue.sum_offset, (0, isa.tile_channels))
     encoded.set(table=encoded.keep(offsets_then_zeros))
     encoded.set(pad_pixel=encoded.keep(np.full(channels, step.pad_value, np.uint8)))
     widest = int(parts["channels"].max())

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from cugemm.kernels.cpu.parameters import CACHE_LINE_BYTES, Operation
+from cugemm.plan import divide_up
 
 
 def aligned_empty(shape: int | tuple[int, ...], dtype: type | np.dtype = np.uint8) -> np.ndarray:
@@ -12,10 +13,6 @@ def aligned_empty(shape: int | tuple[int, ...], dtype: type | np.dtype = np.uint
     size_bytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
     raw = np.empty(size_bytes + CACHE_LINE_BYTES, np.uint8)
     return raw[-raw.ctypes.data % CACHE_LINE_BYTES :][:size_bytes].view(dtype).reshape(shape)
-
-
-def ceil_div(total: int, size: int) -> int:
-    return -(-total // size)
 
 
 @dataclass
@@ -44,11 +41,11 @@ class Encoded:
 
     def cut(self, operation: Operation, total: int, most: int, grain: int = 1) -> tuple[int, int]:
         """Cut the work into blocks of at most `most`. Returns their number and largest size."""
-        grains = ceil_div(total, grain)
-        blocks = ceil_div(grains, max(1, most // grain))
+        grains = divide_up(total, grain)
+        blocks = divide_up(grains, max(1, most // grain))
         if blocks >= self.lanes:
-            blocks = min(grains, ceil_div(blocks, self.lanes) * self.lanes)
-        size = ceil_div(grains, blocks) * grain
+            blocks = min(grains, divide_up(blocks, self.lanes) * self.lanes)
+        size = divide_up(grains, blocks) * grain
         self.set(operation=operation, total=total, grain=grain, blocks=blocks, block_size=size)
         self.set(parts=1)
         return blocks, size

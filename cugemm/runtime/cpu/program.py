@@ -39,12 +39,11 @@ class CpuProgram(Program):
         decoded = np.empty(output.shape[1], np.bool_)
         workspace, kept = self._workspace(), []
         for picture in pictures:
-            fields, arrays = describe_picture(picture, self._ingest, request, decoded)
+            fields, _kept_alive = describe_picture(picture, self._ingest, request, decoded)
             with workspace.lock:
                 workspace.port_addresses[1] = output.ctypes.data
                 workspace.from_picture.picture[()] = fields
                 workspace.from_picture.run()
-            del arrays
             kept.append(keep_confident(output.compress(decoded, axis=1), request.confidence))
         return kept
 

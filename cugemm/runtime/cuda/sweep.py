@@ -11,7 +11,6 @@ from cugemm.kernels.cuda.conv_launches import FusedConv
 from cugemm.kernels.cuda.launch import Launch
 from cugemm.kernels.cuda.tiles import Shape, Tile
 from cugemm.plan import (
-    CHANNEL_ALIGNMENT,
     FLOAT32,
     UINT8,
     Activation,
@@ -19,6 +18,7 @@ from cugemm.plan import (
     Conv,
     Epilogue,
     View,
+    padded,
 )
 from cugemm.runtime.cuda.backend import CudaBackend
 from cugemm.runtime.cuda.driver import Graph, Stream
@@ -50,7 +50,7 @@ class Result:
 
 def gemm(m: int, n: int, k: int, *, is_float: bool) -> FusedConv:
     """[m, k] times random [n, k] transposed, as a 1x1 convolution. n and k are rounded up."""
-    n, k = (side + -side % CHANNEL_ALIGNMENT for side in (n, k))
+    n, k = padded(n), padded(k)
     source, target = (Buffer(1, m, side, FLOAT32 if is_float else UINT8).view() for side in (k, n))
     weights = np.random.default_rng(0).integers(-127, 128, (n, 1, 1, k), np.int8)
     zeros, ones = np.zeros(n, np.int32), np.ones(n, FLOAT32)
