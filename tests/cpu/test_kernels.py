@@ -7,9 +7,9 @@ import pytest
 
 from cugemm.plan import FLOAT32, UINT8, UINT16, Activation, Buffer, Conv, Emit, Ingest, Plan, Port
 from cugemm.runtime import selftest
-from cugemm.runtime.cases import CaseBuilder, ConvShape, Ending
 from cugemm.runtime.program import Detect, Pictures
 from cugemm.runtime.reference import ReferenceProgram
+from cugemm.runtime.selftest import CaseBuilder, ConvShape, Ending
 
 
 def test_self_test(backend):

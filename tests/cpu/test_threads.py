@@ -12,10 +12,10 @@ import pytest
 from cugemm.errors import KernelUnavailableError
 from cugemm.kernels.cpu import isa
 from cugemm.runtime import selftest
-from cugemm.runtime.cases import ConvShape
 from cugemm.runtime.cpu import CpuBackend
 from cugemm.runtime.cpu.threads import usable_cores
 from cugemm.runtime.reference import ReferenceProgram
+from cugemm.runtime.selftest import ConvShape
 
 CASE = selftest.conv_case(ConvShape((40, 40), 32, 64, (3, 3)), "random")
 

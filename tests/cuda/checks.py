@@ -22,11 +22,10 @@ from cugemm.plan import (
     Softmax,
     Strided,
 )
-from cugemm.runtime.cases import Case, CaseBuilder, ConvShape, Ending
 from cugemm.runtime.cuda.planner import Planner
 from cugemm.runtime.program import Detect
 from cugemm.runtime.reference import ReferenceProgram
-from cugemm.runtime.selftest import GROUPS, conv_case
+from cugemm.runtime.selftest import GROUPS, Case, CaseBuilder, ConvShape, Ending, conv_case
 
 
 @dataclass(frozen=True)

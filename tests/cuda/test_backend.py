@@ -13,10 +13,9 @@ import cugemm
 from cugemm import DeviceError, KernelUnavailableError
 from cugemm.kernels.cuda import packing
 from cugemm.kernels.cuda.gpu import Engine
-from cugemm.runtime.cases import ConvShape
 from cugemm.runtime.cuda import CudaBackend, backend, probe
 from cugemm.runtime.reference import ReferenceProgram
-from cugemm.runtime.selftest import conv_case
+from cugemm.runtime.selftest import ConvShape, conv_case
 from tests.cuda import checks
 from tests.cuda.emulator import EMULATED_H100, EMULATED_T4, DeviceArray
 

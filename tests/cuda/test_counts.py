@@ -14,9 +14,8 @@ from benchmarks import cuda_counts
 from cugemm.kernels.cuda import tiles
 from cugemm.kernels.cuda.gpu import T4
 from cugemm.plan import Buffer, Conv, Ingest, Plan, Port
-from cugemm.runtime.cases import ConvShape
 from cugemm.runtime.cuda.planner import Planner
-from cugemm.runtime.selftest import conv_case
+from cugemm.runtime.selftest import ConvShape, conv_case
 from tests.cuda import checks
 
 pytestmark = [pytest.mark.nvrtc, pytest.mark.emulated, pytest.mark.usefixtures("emulated")]

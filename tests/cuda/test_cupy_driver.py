@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 from cugemm import DeviceError, InputError
-from cugemm.runtime.cases import ConvShape
 from cugemm.runtime.cuda import CudaBackend, backend
-from cugemm.runtime.selftest import conv_case, mismatch
+from cugemm.runtime.selftest import ConvShape, conv_case, mismatch
 from tests.cuda.emulator import EMULATED_T4, DeviceArray
 
 pytestmark = [pytest.mark.nvrtc, pytest.mark.emulated]

@@ -8,10 +8,9 @@ import pytest
 from cugemm.kernels.cuda import tensor_launches
 from cugemm.kernels.cuda.source import Kernel
 from cugemm.kernels.cuda.tiles import BLOCKS, block_layouts
-from cugemm.runtime.cases import ConvShape
 from cugemm.runtime.cuda.planner import Planner
 from cugemm.runtime.cuda.schedule import Schedule
-from cugemm.runtime.selftest import GROUPS, cases, conv_case
+from cugemm.runtime.selftest import GROUPS, ConvShape, cases, conv_case
 from tests.cuda.emulator import EMULATED_H100, EMULATED_T4, EmulationError
 
 pytestmark = pytest.mark.emulated

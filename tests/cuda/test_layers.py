@@ -9,10 +9,9 @@ import pytest
 from cugemm.kernels.cuda.gpu import T4
 from cugemm.plan import FLOAT32, UINT8, Emit, Port
 from cugemm.runtime.backends import open_backend
-from cugemm.runtime.cases import CaseBuilder, ConvShape, Ending
 from cugemm.runtime.cuda.planner import Planner
 from cugemm.runtime.program import Detect
-from cugemm.runtime.selftest import GROUPS, conv_case, mismatch
+from cugemm.runtime.selftest import GROUPS, CaseBuilder, ConvShape, Ending, conv_case, mismatch
 from tests.cuda import checks
 from tests.cuda.emulator import EMULATED_H100
 from tests.cuda.test_kernels import FAMILIES, launches, prebuilt

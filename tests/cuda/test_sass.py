@@ -9,10 +9,9 @@ from cugemm import DeviceError
 from cugemm.kernels.cuda import port_launches, sum_launches
 from cugemm.kernels.cuda.gpu import H100, T4, Engine
 from cugemm.kernels.cuda.source import Kernel
-from cugemm.runtime.cases import CaseBuilder, ConvShape, Ending
 from cugemm.runtime.cuda.planner import Planner
 from cugemm.runtime.lowering import lower
-from cugemm.runtime.selftest import every_case
+from cugemm.runtime.selftest import CaseBuilder, ConvShape, Ending, every_case
 from tests.cuda import checks, sass
 
 pytestmark = pytest.mark.nvrtc

@@ -9,8 +9,8 @@ from cugemm import plan
 from cugemm.errors import PlanError
 from cugemm.plan import UINT16, Buffer, Conv
 from cugemm.runtime import selftest
-from cugemm.runtime.cases import ConvShape
 from cugemm.runtime.reference import ReferenceBackend, ReferenceProgram
+from cugemm.runtime.selftest import ConvShape
 
 CASE = selftest.conv_case(ConvShape((4, 4), 16, 16), "random")
 CONV = next(step for step in CASE.plan.steps if isinstance(step, Conv))

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from cugemm.plan import FLOAT32, UINT16, Activation, Buffer, Conv, Epilogue
-from cugemm.runtime.cases import Case, CaseBuilder, ConvShape, Ending
 from cugemm.runtime.program import Backend, Detect
 from cugemm.runtime.reference import ReferenceProgram
-from cugemm.runtime.selftest import cases, conv_case, mismatch
+from cugemm.runtime.selftest import Case, CaseBuilder, ConvShape, Ending, cases, conv_case, mismatch
 
 
 def in_float32(case: Case) -> Case:

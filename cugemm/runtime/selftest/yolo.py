@@ -1,17 +1,10 @@
-"""Checking a back end against the reference, on edge shapes and extreme values."""
+"""Self-test cases for the steps of a YOLOv8: uint8 convolutions on many shapes, and its head."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import product
 
-import numpy as np
-
 from cugemm.plan import UINT8, Activation
-from cugemm.runtime import cases_maps, cases_tensors
-from cugemm.runtime.cases import FILLS, Case, CaseBuilder, ConvShape, Ending, Fill
-from cugemm.runtime.program import Backend
-from cugemm.runtime.reference import ReferenceProgram
-
-__all__ = ["GROUPS", "Case", "cases", "every_case", "mismatch"]
+from cugemm.runtime.selftest.builder import FILLS, Case, CaseBuilder, ConvShape, Ending, Fill
 
 # A 1x1 convolution is a plain GEMM: m pixels, n outputs, k channels.
 _GEMMS = (
@@ -45,7 +38,8 @@ def conv_case(shape: ConvShape, fill: Fill, seed: int = 0, batch: int = 1) -> Ca
     """One shape twice: with an epilogue that the seed picks, and wide, which shows every sum."""
     builder = CaseBuilder(seed, fill, batch)
     source = builder.source(shape.size, shape.channels)
-    builder.conv(shape, Activation(2 - seed // 2 % 3), source=source, residual=seed % 2 == 1)
+    activation = (Activation.SILU, Activation.RELU, Activation.NONE)[seed // 2 % 3]
+    builder.conv(shape, activation, source=source, residual=seed % 2 == 1)
     builder.conv(shape, Activation.NONE, source=source, wide=True)
     kernel = "x".join(map(str, shape.kernel))
     return builder.finish(
@@ -77,35 +71,14 @@ def _other_cases() -> Iterator[Case]:
 
     builder = CaseBuilder(batch=3)
     source = builder.rough_source((3, 11), 21)
-    for activation, residual in product(list(Activation)[:3], (None, UINT8)):
+    activations = (Activation.NONE, Activation.RELU, Activation.SILU)
+    for activation, residual in product(activations, (None, UINT8)):
         builder.rescale(source, Ending(activation, residual=residual))
     yield builder.finish("adds and activations")
 
     builder = CaseBuilder()
     builder.head([builder.source((3, 5), 16), builder.source((1, 1), 32)], classes=19, bins=7)
     yield builder.finish("head with odd sizes")
-
-
-GROUPS: dict[str, Callable[[], Iterator[Case]]] = {
-    group.__name__: group
-    for group in (
-        cases_maps.epilogues,
-        cases_maps.rescales,
-        cases_maps.wide_convolutions,
-        cases_maps.float_convolutions,
-        cases_maps.depthwise,
-        cases_maps.averages,
-        cases_maps.products,
-        cases_maps.resizes,
-        cases_maps.moves,
-        cases_maps.lookups,
-        cases_maps.ports,
-        cases_maps.anchor_heads,
-        cases_tensors.elementwise,
-        cases_tensors.rows,
-        cases_tensors.matrix_products,
-    )
-}
 
 
 def cases(quick: bool = False) -> Iterator[Case]:
@@ -117,25 +90,3 @@ def cases(quick: bool = False) -> Iterator[Case]:
     for seed, (shape, fill) in enumerate(product(_GEMMS + _CONVOLUTIONS, FILLS)):
         yield conv_case(shape, fill, seed + seed // 6)
     yield from _other_cases()
-
-
-def every_case() -> Iterator[Case]:
-    yield from cases()
-    for group in GROUPS.values():
-        yield from group()
-
-
-def mismatch(backend: Backend, case: Case) -> str | None:
-    """Where the back end first differs from the reference, or None if no byte does."""
-    expected = ReferenceProgram(case.plan).run(case.inputs)
-    actual = backend.compile(case.plan).run(case.inputs)
-    for port, want, got in zip(case.plan.outputs, expected, actual, strict=True):
-        differs = want.view(np.uint32) != got.view(np.uint32)
-        wrong = np.argwhere(differs & ~(np.isnan(want) & np.isnan(got)))
-        if len(wrong):
-            first = tuple(wrong[0].tolist())
-            return (
-                f"{case.name}: {len(wrong)} of {want.size} values of {port.name} differ; "
-                f"at {first} it is {got[first]}, not {want[first]}"
-            )
-    return None

@@ -7,7 +7,7 @@ import numpy as np
 
 from cugemm import plan
 from cugemm.plan import FLOAT32, Buffer, Elementwise, Instruction, Operation, Port, Strided
-from cugemm.runtime.cases import Case, CaseBuilder
+from cugemm.runtime.selftest.builder import Case, CaseBuilder
 
 Shape = tuple[int, ...]
 

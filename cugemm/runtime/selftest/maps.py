@@ -7,7 +7,7 @@ import numpy as np
 
 from cugemm import plan
 from cugemm.plan import FLOAT32, THIN_CHANNELS, UINT8, UINT16, Activation, Buffer, padded
-from cugemm.runtime.cases import DTYPES, FILLS, Case, CaseBuilder, ConvShape, Ending
+from cugemm.runtime.selftest.builder import DTYPES, FILLS, Case, CaseBuilder, ConvShape, Ending
 
 _DENSE = (
     ConvShape((1, 1), 576, 48),
