@@ -17,6 +17,10 @@ class InputError(CugemmError):
     """A picture, tensor, dataset or option is wrong."""
 
 
+class ClassesError(InputError):
+    """The data's classes are not the model's."""
+
+
 class KernelUnavailableError(CugemmError):
     """The named kernel cannot run on this machine."""
 

@@ -71,9 +71,7 @@ def distill(
     """
     options = training.TrainingOptions(**others)
     model = options.sized(override(load_model(model_path), **overrides))
-    teacher = load_model(teacher_path)
-    if (how := teacher.metadata.preprocessing) is None or how.is_assumed:
-        teacher = override(teacher, **{**overrides, "names": None})
+    teacher = training.read_teacher(teacher_path, overrides)
     output = training.checked_output(output, "distilled", model, teacher)
     settings = options.start(output, must_improve=not keep_trained)
     from cugemm.compress.module import check_trainable

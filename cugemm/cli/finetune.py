@@ -1,6 +1,5 @@
 """`cugemm finetune`."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from cugemm.cli import training
 from cugemm.cli.options import PATH, preprocessing_options
 from cugemm.cli.terminal import notice
 from cugemm.compress.classes import names_of_data, with_classes
-from cugemm.errors import InputError
+from cugemm.errors import ClassesError, InputError
 from cugemm.graph.model import load_model
 from cugemm.graph.task import describe_input
 from cugemm.tasks.overrides import override
@@ -67,8 +66,8 @@ def finetune(
     notice(describe_input(model))
     try:
         data = training.read_data(source, model)
-    except InputError as error:
-        if new_classes or not re.search(r"\bclass(es)?\b.*\b(model|names)\b", str(error), re.I):
+    except ClassesError as error:
+        if new_classes:
             raise
         raise InputError(f"{error} To learn other classes, add --new-classes.") from None
     with training.reporting(settings) as watcher:

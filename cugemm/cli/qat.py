@@ -55,10 +55,13 @@ def qat(
     overrides: dict[str, Any],
     **others: Any,
 ) -> None:
-    """Quantization-aware training. Writes an INT8 file, which is PTQ's unless QAT does better."""
+    """Quantization-aware training. Writes an INT8 file, which is PTQ's unless QAT does better.
+
+    --mean, --std and --bgr also apply to a teacher whose file does not state its preprocessing.
+    """
     options = training.TrainingOptions(**others)
     model = options.sized(override(load_model(model_path), **overrides))
-    teacher = load_model(teacher_path) if teacher_path else model
+    teacher = training.read_teacher(teacher_path, overrides) if teacher_path else model
     for each in (model, teacher):
         if each.is_quantized:
             raise ModelError(f"{each.files[0]}: it is already quantized. Give its float form.")

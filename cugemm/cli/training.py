@@ -19,7 +19,8 @@ from cugemm.compress.settings import Check, Outcome, Settings, Watcher
 from cugemm.errors import CugemmError, InputError
 from cugemm.files import atomic_write
 from cugemm.graph.export import to_onnx
-from cugemm.graph.model import Model
+from cugemm.graph.model import Model, load_model
+from cugemm.tasks.overrides import override
 
 DEFAULT_EPOCHS = 10
 POSITIVE = click.FloatRange(min=0, min_open=True)
@@ -127,6 +128,14 @@ def checked_output(output: Path | None, mark: str, *models: Model) -> Path:
     if output.suffix.lower() != ".onnx":
         raise InputError(f"-o {output} does not name a model file. Give a name that ends in .onnx.")
     return output
+
+
+def read_teacher(path: Path, overrides: dict[str, Any]) -> Model:
+    """A teacher whose file does not state its preprocessing takes the one given for the student."""
+    teacher = load_model(path)
+    if (how := teacher.metadata.preprocessing) is None or how.is_assumed:
+        return override(teacher, **{**overrides, "names": None})
+    return teacher
 
 
 def read_data(source: Path, model: Model, *, use_labels: bool = True) -> TrainingData:

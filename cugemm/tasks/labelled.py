@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cugemm.errors import InputError
+from cugemm.errors import ClassesError, InputError
 from cugemm.graph.model import Model
 from cugemm.tasks.datasets import VALIDATION, Labels, first_split, load_dataset, spellings
 from cugemm.tasks.overrides import read_names
@@ -87,13 +87,13 @@ def _plain(name: str) -> str:
 
 def _check_names(model: Model, names: Sequence[str]) -> None:
     if len(model.names) != len(names):
-        raise InputError(
+        raise ClassesError(
             f"The model has {len(model.names)} classes and the dataset {len(names)}. "
             + _SAME_CLASSES
         )
     for class_id, (ours, theirs) in enumerate(zip(model.names, names, strict=True)):
         if model.has_names and _plain(ours) != _plain(theirs):
-            raise InputError(
+            raise ClassesError(
                 f"Class {class_id} is {ours!r} in the model but {theirs!r} in the dataset. "
                 + _SAME_CLASSES
             )
@@ -176,7 +176,7 @@ def _class_order(
     if listed := next((path for path in lists if path.is_file()), None):
         names, where = read_names(listed), str(listed)
         if len(names) != len(model.names):
-            raise InputError(
+            raise ClassesError(
                 f"{listed} lists {len(names)} classes, and the model has {len(model.names)}. "
                 + _SAME_CLASSES
             )
@@ -187,9 +187,9 @@ def _class_order(
         return names, {name: int(name) for name in used}
     if listed or model.has_names:
         unknown = next(name for name in used if name not in ids)
-        raise InputError(f"{folder / unknown}: no such class in {where}. {_SAME_CLASSES}")
+        raise ClassesError(f"{folder / unknown}: no such class in {where}. {_SAME_CLASSES}")
     if len(folders) != len(names):
-        raise InputError(
+        raise ClassesError(
             f"{folder} has {len(folders)} class folders, and the model has {len(names)} unnamed "
             f"classes. Give their order with --names, or in a {CLASS_LIST} beside the folders."
         )
@@ -247,7 +247,7 @@ def _class_ids(path: Path, labels: Sequence[object], names: Sequence[str]) -> np
     ids |= {_plain(name): at for at, name in enumerate(names)}
     keys = {label: _plain(label) if isinstance(label, str) else label for label in labels}
     if unknown := [label for label, key in keys.items() if key not in ids]:
-        raise InputError(
+        raise ClassesError(
             f"{path}: a label holds {unknown[0]!r}, which is not one of the model's classes. "
             f"Number them from 0 to {len(names) - 1}, or give the model's names with --names."
         )

@@ -1,4 +1,5 @@
 import json
+import re
 from importlib.util import find_spec
 
 import numpy as np
@@ -87,3 +88,14 @@ def test_mistakes_end_in_one_line(command, waves, arguments, message):
 def test_without_torch_the_error_names_the_extra(command, waves, monkeypatch):
     monkeypatch.setattr("cugemm.compress.find_spec", lambda _: None)
     assert command("finetune", "model.onnx", "--data", ".").is_one_error("cugemm[train]")
+
+
+@needs_torch
+def test_a_teacher_of_qat_takes_the_given_preprocessing(command, tmp_path):
+    toys.classifier(tmp_path / "model.onnx", (3, 32, 32), classes=2)
+    toys.class_folders(tmp_path / "data")
+    words = ("qat", "model.onnx", "--data", "data", "--mean", 0.9, "--std", 0.1, *QUICK)
+    itself = command(*words, "--epochs", 1).err
+    named = command(*words, "--epochs", 1, "--teacher", "model.onnx", "-o", "named.onnx").err
+    losses = [re.findall(r"samples/s, loss ([\d.]+)", text) for text in (itself, named)]
+    assert losses[0] and losses[0] == losses[1]
