@@ -10,13 +10,26 @@ from cugemm.cli.options import PATH, preprocessing_options
 from cugemm.cli.scores import score_rows
 from cugemm.cli.terminal import notice, say, say_table
 from cugemm.compress import comparison
+from cugemm.compress.settings import Score
 from cugemm.errors import CugemmError, ModelError
 from cugemm.graph.model import load_model
-from cugemm.graph.task import describe_input
 from cugemm.quantize.config import Config, read_config
 from cugemm.quantize.options import DEFAULT_METHOD, Options
 from cugemm.quantize.quantizer import quantize_model
 from cugemm.tasks.overrides import override
+
+
+def _choice(ptq: Score, better: Score | None) -> str:
+    """Which model was written, and why."""
+    if better is None:
+        return (
+            f"QAT did no better than PTQ on the held-out part ({ptq.metric} {ptq.value:.4f}), "
+            "so the file is PTQ's."
+        )
+    margin = f"{better.value:.4f} against {ptq.value:.4f}"
+    if better.value == ptq.value:
+        margin = f"{ptq.value:.4f} for both; loss {better.loss:.4f} against {ptq.loss:.4f}"
+    return f"QAT beat PTQ on the held-out part ({ptq.metric} {margin}), so the file is QAT's."
 
 
 @click.command(
@@ -75,7 +88,6 @@ def qat(
     from cugemm.compress.qat import train_quantized
 
     check_trainable(model)
-    notice(describe_input(model))
     data = training.read_data(source, model)
     ptq = quantize_model(model, comparison.training_samples(data), how, progress=True)
     for line in ptq.lines:
@@ -95,13 +107,4 @@ def qat(
     say(f"These are on {accuracy.where}; PTQ and the saved file ran on the INT8 kernels.")
     if diverged:
         say("The training diverged. Try a lower --lr.")
-    if trained.kept_ptq:
-        say(
-            f"QAT did no better than PTQ on the held-out part ({before.metric} "
-            f"{before.value:.4f}), so the file is PTQ's."
-        )
-    else:
-        say(
-            f"QAT beat PTQ on the held-out part ({best.metric} {best.value:.4f} against "
-            f"{before.value:.4f}), so the file is QAT's."
-        )
+    say(_choice(before, None if trained.kept_ptq else best))
