@@ -29,7 +29,7 @@ def test_a_missing_driver_is_found_without_importing_cupy_or_the_launch_code():
 import sys
 from cugemm.errors import KernelUnavailableError
 from cugemm.runtime.cuda import CudaBackend, probe
-probe.DRIVER_LIBRARY = "no-such-library"
+probe._DRIVER_LIBRARY = "no-such-library"
 try:
     CudaBackend("cuda-int8-mma")
 except KernelUnavailableError as error:
@@ -61,7 +61,7 @@ def test_an_old_gpu_is_refused_with_the_way_out(emulated, name, capability, way_
 )
 def test_advice_never_leads_to_two_cupy_wheels(monkeypatch, driver, installed, advice):
     monkeypatch.setattr(probe, "_cupy_wheels", lambda: installed)
-    monkeypatch.setattr(probe, "DRIVER_LIBRARY", "no-such-library")
+    monkeypatch.setattr(probe, "_DRIVER_LIBRARY", "no-such-library")
     if driver:
         monkeypatch.setattr(probe, "driver_version", lambda: (driver, 0))
     assert probe._install_advice().startswith(advice)

@@ -1,7 +1,5 @@
 """The real driver's own code, with the parts of CuPy that need a GPU replaced by the emulator."""
 
-import ctypes
-import struct
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -125,28 +123,3 @@ def test_a_failure_of_the_gpu_is_one_clear_line(emulator, monkeypatch, status, w
     monkeypatch.setattr(cupy.cuda, "Memory", fail)
     with pytest.raises(DeviceError, match=words):
         opened.compile(CASE.plan)
-
-
-def test_an_overlapping_launch_is_laid_out_as_cuda_h_declares(monkeypatch):
-    from cugemm.runtime.cuda.overlap import OverlappingFunction
-
-    seen, statuses = [], [0, 701]
-
-    @ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)
-    def launch(config, function, parameters, extra):
-        *sizes, stream, attributes, count = struct.unpack("7IPPI", ctypes.string_at(config, 52))
-        attribute = struct.unpack("i4xi", ctypes.string_at(attributes, 12))
-        addresses = struct.unpack("2P", ctypes.string_at(parameters, 16))
-        values = [ctypes.string_at(address, 1) for address in addresses]
-        seen.append((sizes, stream, count, attribute, function, values, extra))
-        return statuses.pop(0)
-
-    monkeypatch.setattr(ctypes, "CDLL", lambda name: SimpleNamespace(cuLaunchKernelEx=launch))
-    monkeypatch.setattr(cupy.cuda.driver, "CUDADriverError", RuntimeError)
-    function = OverlappingFunction(SimpleNamespace(ptr=2**40))
-    steps = (np.frombuffer(b"a", np.uint8), np.frombuffer(b"b", np.uint8))
-    arguments = ((5, 6, 7), (128,), steps, 4096, SimpleNamespace(ptr=2**41))
-    function(*arguments)
-    assert seen == [([5, 6, 7, 128, 1, 1, 4096], 2**41, 1, (6, 1), 2**40, [b"a", b"b"], None)]
-    with pytest.raises(RuntimeError, match="701"):
-        function(*arguments)

@@ -53,7 +53,6 @@ def run_edited(backend, edit):
         (EMULATED_T4, "step.weights + size_t", "step.weights + 4 + size_t", "misaligned"),
         (EMULATED_T4, "step.weights + size_t", "step.weights + 999936 + size_t", "outside every"),
         (EMULATED_T4, "  Patch patch;", "if (lane() == 3) return; Patch patch;", "only some"),
-        (EMULATED_H100, "await_inputs();\n#pragma", "\n#pragma", "before await_inputs"),
         (EMULATED_H100, "wait_for_copies<kAhead - 1>", "wait_for_copies<kAhead>", "in flight"),
     ],
 )

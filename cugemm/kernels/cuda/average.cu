@@ -3,8 +3,7 @@
 #include "parts.cuh"
 #include "generated"
 
-EARLY_KERNEL {
-  admit_next_kernel();
+KERNEL {
   constexpr int kLanes = kThreads / kParts;
   using Block = Parts<kLanes>;
   const Piece mine = piece_at(step, blockIdx.x * kLanes + Block::lane());
@@ -12,7 +11,6 @@ EARLY_KERNEL {
   const unsigned channel = 4 * mine.piece;
   const Quad quad = Rule::quad_at(step, channel);
   const float factor = load_float(step.weights + 4 * (target.y * step.size.x + target.x));
-  await_inputs();
 
   const bool finishes = mine.exists && Block::part() == 0;
   const auto residual = Rule::residual(step, mine.pixel, channel, finishes);

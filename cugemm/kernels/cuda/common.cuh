@@ -28,17 +28,6 @@ __device__ __forceinline__ Words<kCount> filled(unsigned word) {
   return words;
 }
 
-// From sm_90 a kernel starts while those before it still run. An EARLY_KERNEL touches nothing but
-// its constants until it has called `await_inputs`.
-#define EARLY_KERNEL                                                 \
+#define KERNEL                                                       \
   extern "C" __global__ void __launch_bounds__(kThreads, kMinBlocks) \
       KERNEL_NAME(const Step step, const Step next)
-
-#define KERNEL                                                              \
-  __device__ __forceinline__ void body(const Step& step, const Step& next); \
-  EARLY_KERNEL {                                                            \
-    admit_next_kernel();                                                    \
-    await_inputs();                                                         \
-    body(step, next);                                                       \
-  }                                                                         \
-  __device__ __forceinline__ void body(const Step& step, const Step& next)

@@ -93,8 +93,7 @@ __device__ __forceinline__ int buffer_after(int buffer, int count) {
                                                          : buffer - kBuffers * kBufferBytes;
 }
 
-EARLY_KERNEL {
-  admit_next_kernel();
+KERNEL {
   // A flat layer's pixels, over the whole batch, form one long row.
   Pixel corner = {0, 0, int(blockIdx.x * kTileColumns)};
   if (!kFlat) {
@@ -107,9 +106,10 @@ EARLY_KERNEL {
 
   Patch patch;
   Transfer<kWeightUnits> weights;
-  const auto start_weights = [&](int buffer) {
+  const auto start_slice = [&](int buffer) {
     weights.start(buffer + kPatchBytes, next_weights);
     next_weights += kWeightUnits * kUnitBytes;
+    patch.start(step, buffer);
   };
   Transfer<kFirstBuffer / kUnitBytes> constants;
   constants.start(0, step.table + blockIdx.y * kNextTable);
@@ -120,17 +120,12 @@ EARLY_KERNEL {
   constexpr int kAhead = kAsync && kBuffers > 1 ? kBuffers - 1 : 1;
 #pragma unroll
   for (int slice = 0; slice < kAhead; ++slice) {
-    if (slice == 0 || slice < slices) start_weights(buffer_after(kFirstBuffer, slice));
-  }
-#pragma unroll
-  for (int i = 0; i < (kWalksTaps ? 0 : kBuffers); ++i) patch.pad(buffer_after(kFirstBuffer, i));
-  await_inputs();
-#pragma unroll
-  for (int slice = 0; slice < kAhead; ++slice) {
-    if (slice == 0 || slice < slices) patch.start(step, buffer_after(kFirstBuffer, slice));
+    if (slice == 0 || slice < slices) start_slice(buffer_after(kFirstBuffer, slice));
     if constexpr (kAsync) commit_copies();
   }
   constants.land(0);
+#pragma unroll
+  for (int i = 0; i < (kWalksTaps ? 0 : kBuffers); ++i) patch.pad(buffer_after(kFirstBuffer, i));
 
   Sums<PatchGemm> sums;
   int buffer = kFirstBuffer, slice = 0;
@@ -141,10 +136,7 @@ EARLY_KERNEL {
     weights.land(buffer + kPatchBytes);
     patch.land(buffer);
     __syncthreads();
-    if (slice + kAhead < slices) {
-      start_weights(buffer_after(buffer, kAhead));
-      patch.start(step, buffer_after(buffer, kAhead));
-    }
+    if (slice + kAhead < slices) start_slice(buffer_after(buffer, kAhead));
     // Empty groups too, so that the count of groups in flight stays the same.
     if constexpr (kAsync) commit_copies();
     sums.add_products(buffer, buffer + kPatchBytes);

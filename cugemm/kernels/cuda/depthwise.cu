@@ -93,8 +93,7 @@ struct Window {
   }
 };
 
-EARLY_KERNEL {
-  admit_next_kernel();
+KERNEL {
   const Piece mine = my_piece(step);
   Pixel at = pixel_at(step, mine.pixel);
   at.x *= kPixels;
@@ -102,7 +101,6 @@ EARLY_KERNEL {
   const Quad quads[] = {Rule::quad_at(step, window.channel)};
   const unsigned first = at.index_in(step.size);
   const auto is_active = [&](int p) { return mine.exists && at.x + p < step.size.x; };
-  await_inputs();
 
   Rule::Residual<> residuals[kPixels];
 #pragma unroll

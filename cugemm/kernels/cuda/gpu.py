@@ -47,10 +47,6 @@ class Gpu:
     def has_async_copies(self) -> bool:
         return self.capability >= 80
 
-    @property
-    def overlaps_launches(self) -> bool:
-        return self.capability >= 90
-
     def macs_per_clock(self, engine: Engine) -> int:
         """Of one multiprocessor, taken from the nearest generation whose rate is known."""
         nearest = min(_MACS_PER_CLOCK, key=lambda known: abs(known - self.capability))

@@ -1,12 +1,10 @@
 // Any function from uint8 to uint8, one unit a thread. Each thread brings one entry of the table.
 static_assert(kThreads == 256);
 
-EARLY_KERNEL {
-  admit_next_kernel();
+KERNEL {
   store_shared(4 * threadIdx.x, Words<1>{{load_value<kBytes>(step.table + threadIdx.x)}}, true);
   const Piece mine = my_piece(step);
   __syncthreads();
-  await_inputs();
   Run<kBytes, 4> source;
   source.load(step.source, mine.pixel, mine.piece * kUnitBytes, mine.exists);
   Unit results, quad;

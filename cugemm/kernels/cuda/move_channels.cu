@@ -1,11 +1,9 @@
 // Gathers channels within each pixel, one quad a thread. `table` has each one's source channel.
 
-EARLY_KERNEL {
-  admit_next_kernel();
+KERNEL {
   constexpr int kValueBytes = value_bytes(kSource);
   const Piece mine = my_piece(step);
   Unit values = loaded<4>(step.table + kUnitBytes * mine.piece);
-  await_inputs();
 #pragma unroll
   for (unsigned& each : values.word) {
     each = load_value<kSource>(address(step.source, mine.pixel, each * kValueBytes), mine.exists);

@@ -1,13 +1,11 @@
 // Copies pixels by tables, one unit a thread. `table` has two words for each target row, then for
 // each column: the source's index, or -1 for padding, and an offset in bytes.
 
-EARLY_KERNEL {
-  admit_next_kernel();
+KERNEL {
   const Piece mine = my_piece(step);
   const Pixel at = pixel_at(step, mine.pixel);
   const Words<2> row = loaded<2>(step.table + 8 * at.y);
   const Words<2> column = loaded<2>(step.table + 8 * (step.size.y + at.x));
-  await_inputs();
   const Pixel from = {at.sample, int(row.word[0]), int(column.word[0])};
   const unsigned offset = mine.piece * kUnitBytes, skipped = row.word[1] + column.word[1];
   const Unit values =

@@ -5,44 +5,27 @@
 
 extern __shared__ uint4 shared_memory[];
 
-#if __CUDA_ARCH__ >= 900
-// Once every block has called this, the next kernel of the stream may start.
-__device__ __forceinline__ void admit_next_kernel() {
-  asm volatile("griddepcontrol.launch_dependents;");
-}
-// Returns when the kernels that this one depends on have ended, and their stores are visible.
-__device__ __forceinline__ void await_inputs() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-}
-// The read-only cache is for bytes that stay the same from the kernel's start, as inputs do not.
-#define READ(pointer) *(pointer)
-#else
-__device__ __forceinline__ void admit_next_kernel() {}
-__device__ __forceinline__ void await_inputs() {}
-#define READ(pointer) __ldg(pointer)
-#endif
-
-// No kernel reads bytes that it writes. Inactive lanes keep `to`.
+// Through the read-only cache: no kernel reads bytes that it writes. Inactive lanes keep `to`.
 template <int kCount>
 __device__ __forceinline__ void load_global(Words<kCount>& to, const Byte* from, bool active) {
   if (!active) return;
   if constexpr (kCount == 4) {
-    const uint4 value = READ(reinterpret_cast<const uint4*>(from));
+    const uint4 value = __ldg(reinterpret_cast<const uint4*>(from));
     to = {{value.x, value.y, value.z, value.w}};
   } else if constexpr (kCount == 2) {
-    const uint2 value = READ(reinterpret_cast<const uint2*>(from));
+    const uint2 value = __ldg(reinterpret_cast<const uint2*>(from));
     to = {{value.x, value.y}};
   } else {
-    to = {{READ(reinterpret_cast<const unsigned*>(from))}};
+    to = {{__ldg(reinterpret_cast<const unsigned*>(from))}};
   }
 }
 
 __device__ __forceinline__ int load_byte(const Byte* from, bool active) {
-  return active ? READ(from) : 0;
+  return active ? __ldg(from) : 0;
 }
 
 __device__ __forceinline__ int load_short(const Byte* from, bool active) {
-  return active ? READ(reinterpret_cast<const unsigned short*>(from)) : 0;
+  return active ? __ldg(reinterpret_cast<const unsigned short*>(from)) : 0;
 }
 
 __device__ __forceinline__ void store_byte(Byte* to, Byte value) { *to = value; }

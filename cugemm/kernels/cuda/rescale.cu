@@ -3,14 +3,12 @@
 #include "epilogue.cuh"
 #include "generated"
 
-EARLY_KERNEL {
-  admit_next_kernel();
+KERNEL {
   const Piece mine = my_piece(step);
   const unsigned first = mine.pixel * kPixels, column = 4 * kColumns * mine.piece;
   Quad quads[kColumns];
 #pragma unroll
   for (int q = 0; q < kColumns; ++q) quads[q] = Rule::quad_at(step, column + 4 * q);
-  await_inputs();
 
   Run<kSource, kColumns> sources[kPixels];
   Run<kFactor> factors[kPixels];

@@ -7,15 +7,13 @@ __device__ __forceinline__ float between(float first, float second, const Unit& 
   return __fmaf_rn(__fsub_rn(second, first), __uint_as_float(taps.word[2]), first);
 }
 
-EARLY_KERNEL {
-  admit_next_kernel();
+KERNEL {
   const Piece mine = my_piece(step);
   const Pixel at = pixel_at(step, mine.pixel);
   const unsigned channel = 4 * mine.piece;
   const Unit rows = loaded<4>(step.weights + kUnitBytes * at.y);
   const Unit columns = loaded<4>(step.weights + kUnitBytes * (step.size.y + at.x));
   const Quad quad = Rule::quad_at(step, channel);
-  await_inputs();
 
   const auto residual = Rule::residual(step, mine.pixel, channel, mine.exists);
   Run<kSource> corners[4];

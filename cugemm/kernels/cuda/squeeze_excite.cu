@@ -88,8 +88,7 @@ struct Dense {
   }
 };
 
-EARLY_KERNEL {
-  admit_next_kernel();
+KERNEL {
 #pragma unroll
   for (int first = 0; first < kVectors - kPoolTable; first += kThreads * kUnitBytes) {
     const int at = first + threadIdx.x * kUnitBytes;
@@ -101,7 +100,6 @@ EARLY_KERNEL {
   const unsigned channel = 4 * MapBlock::lane();
   const bool has_part = MapBlock::part() < kMapParts;
   __syncthreads();
-  await_inputs();
 
   int sums[4] = {};
   const auto load = [&](Run<kSource>& run, unsigned at, bool exists) {

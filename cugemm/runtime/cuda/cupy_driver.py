@@ -14,18 +14,15 @@ from cugemm.kernels.cuda.gpu import Gpu
 from cugemm.kernels.cuda.source import Kernel
 from cugemm.runtime.cuda import probe
 from cugemm.runtime.cuda.driver import Function, Memory, Stream
-from cugemm.runtime.cuda.overlap import OverlappingFunction
 
 _OUT_OF_MEMORY = 2  # in both the runtime's and the driver's numbering
 _DEFAULT_SHARED_BYTES = 48 * 1024
-_OVERLAP_IN_GRAPHS = (12, 3)  # the first CUDA whose graph edges can express it
 
 
 class CupyDriver:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self._device = cuda.Device()
-        self._overlaps = gpu.overlaps_launches and probe.driver_version() >= _OVERLAP_IN_GRAPHS
         self._functions: dict[Kernel, Function] = {}
 
     @contextmanager
@@ -88,8 +85,6 @@ class CupyDriver:
             if self.gpu.block_shared_bytes > _DEFAULT_SHARED_BYTES:
                 limit = cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 cuda.driver.funcSetAttribute(function.ptr, limit, self.gpu.block_shared_bytes)
-            if self._overlaps:
-                function = OverlappingFunction(function)
             self._functions.setdefault(kernel, function)
         return [self._functions[kernel] for kernel in kernels]
 

@@ -13,7 +13,7 @@ from cugemm.kernels.cuda.gpu import Gpu
 # dp4a came with sm_61, and INT8 tensor cores with sm_75.
 LOWEST_CAPABILITY = {"cuda-int8-mma": 75, "cuda-int8-fused": 61, "cuda-int8": 61, "cuda-fp32": 50}
 
-DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _NOT_INITIALIZED = 3  # CUDA_ERROR_NOT_INITIALIZED
 _FORKED = (
     "CUDA cannot be used in a process forked after CUDA started. "
@@ -42,7 +42,7 @@ def driver_version() -> tuple[int, int]:
     global _first_user
     check_process()
     try:
-        library = ctypes.CDLL(DRIVER_LIBRARY)
+        library = ctypes.CDLL(_DRIVER_LIBRARY)
     except OSError:
         raise KernelUnavailableError(
             "No NVIDIA driver was found. Install one, or in Colab choose a GPU runtime."

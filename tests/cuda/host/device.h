@@ -12,7 +12,6 @@ struct Index {
 extern "C" {
 extern Index threadIdx, blockIdx;
 void host_barrier();
-void host_await_inputs();
 void host_global(const void* address, void* values, int size, bool active, bool writes);
 unsigned host_increment(const void* address);
 void host_shared(int offset, void* values, int size, bool active, bool writes);
@@ -119,9 +118,6 @@ inline void store_shared(int to, Words from, bool active) {
   host_shared(to, &from, sizeof from, active, true);
 }
 
-inline void admit_next_kernel() {}
-
-#define await_inputs host_await_inputs
 #define increment host_increment
 #define copy_async host_copy_async
 #define commit_copies host_commit_copies

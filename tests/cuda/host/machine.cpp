@@ -37,7 +37,6 @@ struct Fiber {
   jmp_buf resume;
   State state;
   int warp_steps, groups;
-  bool has_awaited;
   std::deque<AsyncCopy> copies;
   std::vector<Access> accesses;
 };
@@ -57,7 +56,6 @@ struct Allocation {
   unsigned char* data;
   Touch* touches;
   uint64_t size;
-  bool is_written_by_kernels = false;
 };
 
 // Likewise in shared memory, by thread. A phase ends at each barrier.
@@ -133,9 +131,6 @@ const char* touch(uint64_t address, uint64_t size, bool writes, bool in_kernel,
   if (number >= allocations.size() || offset + size > allocations[number].size) {
     return "access outside every allocation";
   }
-  bool& is_contested = allocations[number].is_written_by_kernels;
-  is_contested |= in_kernel && writes;
-  if (in_kernel && is_contested && !me().has_awaited) return "access before await_inputs";
   data = allocations[number].data + offset;
   for (uint64_t word = offset / 4; 4 * word < offset + size; ++word) {
     Touch& last = allocations[number].touches[word];
@@ -231,7 +226,7 @@ bool run_block(int threads, bool backwards) {
   first_phase = ++phase;
   for (int thread = 0; thread < threads; ++thread) {
     Fiber& fiber = fibers[thread];
-    fiber.state = kRunnable, fiber.warp_steps = fiber.groups = 0, fiber.has_awaited = false;
+    fiber.state = kRunnable, fiber.warp_steps = fiber.groups = 0;
     fiber.copies.clear(), fiber.accesses.clear();
   }
   for (;; ++phase) {
@@ -252,8 +247,6 @@ bool run_block(int threads, bool backwards) {
 extern "C" {
 
 void host_barrier() { pause_as(kAtBarrier); }
-
-void host_await_inputs() { me().has_awaited = true; }
 
 void host_global(const void* address, void* values, int size, bool active, bool writes) {
   log(writes ? kGlobalStore : kGlobalLoad, reinterpret_cast<uint64_t>(address), size, active);
