@@ -30,7 +30,7 @@ from cugemm.files import atomic_write
 from cugemm.graph.layers import AnchorHead
 from cugemm.graph.model import load_model
 from cugemm.runtime.cuda import CudaBackend, sweep
-from cugemm.runtime.cuda.network import Network
+from cugemm.runtime.cuda.network import DeviceNetwork
 from cugemm.runtime.cuda.program import CudaProgram
 from cugemm.runtime.lowering import lower
 from cugemm.runtime.program import Detect, Program, picture_tensor
@@ -116,7 +116,7 @@ def _launch_times(subject: Subject, backend: CudaBackend, batch: int) -> list[Re
     launches = backend.planner.launches(subject.plan, batch)
     with backend.driver.active():
         stream = backend.driver.stream()
-        network = Network(backend.driver, stream, launches, batch, keeps_layers=True)
+        network = DeviceNetwork(backend.driver, stream, launches, batch, keeps_layers=True)
         for port, values in zip(subject.plan.inputs, subject.batch(batch), strict=True):
             if port in network.ports:
                 network.write(network.locate(port), values)

@@ -34,18 +34,19 @@ from cugemm.plan.memory import (
     divide_up,
     largest_value,
     padded,
+    round_up,
 )
 from cugemm.plan.moves import Lookup, MaxPool, MoveChannels, MovePixels, Upsample
 from cugemm.plan.ports import Decode, DecodeAnchors, Emit, Ingest
 from cugemm.plan.steps import (
     BufferStep,
     EpilogueStep,
-    Layer,
     MoveStep,
     Plan,
     PortStep,
     Step,
     TensorStep,
+    Traced,
     macs,
     ports_of,
     writes,
@@ -78,7 +79,6 @@ __all__ = [
     "EpilogueStep",
     "Ingest",
     "Instruction",
-    "Layer",
     "Lookup",
     "MatMul",
     "MaxPool",
@@ -100,6 +100,7 @@ __all__ = [
     "Strided",
     "Taps",
     "TensorStep",
+    "Traced",
     "Upsample",
     "View",
     "divide_up",
@@ -107,5 +108,6 @@ __all__ = [
     "macs",
     "padded",
     "ports_of",
+    "round_up",
     "writes",
 ]

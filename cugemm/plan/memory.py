@@ -20,9 +20,13 @@ def divide_up(count: int, size: int) -> int:
     return -(-count // size)
 
 
+def round_up(count: int, multiple: int) -> int:
+    return divide_up(count, multiple) * multiple
+
+
 def padded(channels: int) -> int:
     """With the filler channels that a view needs."""
-    return divide_up(channels, CHANNEL_ALIGNMENT) * CHANNEL_ALIGNMENT
+    return round_up(channels, CHANNEL_ALIGNMENT)
 
 
 def require(condition: object, name: str, problem: str) -> None:
@@ -131,6 +135,10 @@ class Port:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def size_bytes(self) -> int:
+        return self.size * FLOAT32.itemsize
+
 
 def largest_value(dtype: np.dtype) -> int:
     """Of a uint8 or uint16."""
@@ -147,3 +155,7 @@ def check_zero_point(name: str, zero_point: int | np.ndarray, dtype: np.dtype) -
 def check_table(name: str, table: np.ndarray, shape: tuple[int, ...], dtype: type) -> None:
     fits = table.shape == shape and table.dtype == dtype and table.flags.c_contiguous
     require(fits, name, f"a table is {table.dtype} {table.shape}, not {np.dtype(dtype)} {shape}")
+
+
+def check_same_channels(name: str, source: View, target: View) -> None:
+    require(source.channels == target.channels, name, "its input and output differ in channels")

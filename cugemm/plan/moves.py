@@ -9,36 +9,41 @@ from cugemm.plan.memory import (
     UINT8,
     Pair,
     View,
+    check_same_channels,
     check_table,
     check_zero_point,
     require,
 )
 
 
-def _check_move(name: str, source: View, target: View) -> None:
-    same = source.dtype == target.dtype and not (source.is_thin or target.is_thin)
-    require(same, name, "its input and output differ in type")
-    require(not source.overlaps(target), name, "it writes channels that it reads")
-
-
-def _check_same_channels(name: str, source: View, target: View) -> None:
-    _check_move(name, source, target)
-    require(source.channels == target.channels, name, "its input and output differ in channels")
-
-
 @dataclass(frozen=True, eq=False)
-class MaxPool:
-    """The largest value in each window. Padding is ignored; no window lies wholly inside it."""
-
+class _Move:
     name: str
     source: View
     target: View
+
+    def __post_init__(self) -> None:
+        source, target = self.source, self.target
+        same = source.dtype == target.dtype and not (source.is_thin or target.is_thin)
+        require(same, self.name, "its input and output differ in type")
+        require(not source.overlaps(target), self.name, "it writes channels that it reads")
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        return (self.source,)
+
+
+@dataclass(frozen=True, eq=False)
+class MaxPool(_Move):
+    """The largest value in each window. Padding is ignored; no window lies wholly inside it."""
+
     kernel: Pair
     stride: Pair
     padding: Pair  # top, left
 
     def __post_init__(self) -> None:
-        _check_same_channels(self.name, self.source, self.target)
+        super().__post_init__()
+        check_same_channels(self.name, self.source, self.target)
         for axis in (0, 1):
             last_start = (self.target.shape[axis] - 1) * self.stride[axis] - self.padding[axis]
             require(
@@ -49,21 +54,14 @@ class MaxPool:
                 "a window lies outside the input",
             )
 
-    @property
-    def reads(self) -> tuple[View, ...]:
-        return (self.source,)
-
 
 @dataclass(frozen=True, eq=False)
-class Upsample:
+class Upsample(_Move):
     """Repeats each pixel a whole number of times along each axis."""
 
-    name: str
-    source: View
-    target: View
-
     def __post_init__(self) -> None:
-        _check_same_channels(self.name, self.source, self.target)
+        super().__post_init__()
+        check_same_channels(self.name, self.source, self.target)
         remainders = (
             self.target.height % self.source.height,
             self.target.width % self.source.width,
@@ -74,28 +72,21 @@ class Upsample:
     def factor(self) -> Pair:
         return (self.target.height // self.source.height, self.target.width // self.source.width)
 
-    @property
-    def reads(self) -> tuple[View, ...]:
-        return (self.source,)
-
 
 @dataclass(frozen=True, eq=False)
-class MovePixels:
+class MovePixels(_Move):
     """A strided slice, pad, crop, nearest resize or depth-to-space.
 
     Target pixel (y, x) is source pixel (rows[y, 0], columns[x, 0]), from its channel
     rows[y, 1] + columns[x, 1] on. Where either index is -1, every channel is `fill`.
     """
 
-    name: str
-    source: View
-    target: View
     rows: np.ndarray  # int32 [target height, 2]
     columns: np.ndarray  # int32 [target width, 2]
     fill: float = 0  # a stored value
 
     def __post_init__(self) -> None:
-        _check_move(self.name, self.source, self.target)
+        super().__post_init__()
         end = self.target.channels
         for axis, table in enumerate((self.rows, self.columns)):
             check_table(self.name, table, (self.target.shape[axis], 2), np.int32)
@@ -112,22 +103,15 @@ class MovePixels:
         if self.target.dtype.kind == "u":
             check_zero_point(self.name, int(self.fill), self.target.dtype)
 
-    @property
-    def reads(self) -> tuple[View, ...]:
-        return (self.source,)
-
 
 @dataclass(frozen=True, eq=False)
-class MoveChannels:
+class MoveChannels(_Move):
     """A shuffle or gather within each pixel."""
 
-    name: str
-    source: View
-    target: View
     channels: np.ndarray  # int32: the source's channel for each of the target's
 
     def __post_init__(self) -> None:
-        _check_move(self.name, self.source, self.target)
+        super().__post_init__()
         check_table(self.name, self.channels, (self.target.channels,), np.int32)
         require(
             self.source.shape[:2] == self.target.shape[:2]
@@ -136,26 +120,15 @@ class MoveChannels:
             "it reads outside its input",
         )
 
-    @property
-    def reads(self) -> tuple[View, ...]:
-        return (self.source,)
-
 
 @dataclass(frozen=True, eq=False)
-class Lookup:
+class Lookup(_Move):
     """Any function from uint8 to uint8."""
 
-    name: str
-    source: View
-    target: View
     table: np.ndarray  # uint8 [256]
 
     def __post_init__(self) -> None:
-        _check_move(self.name, self.source, self.target)
+        super().__post_init__()
         check_table(self.name, self.table, (256,), np.uint8)
         fits = self.source.shape == self.target.shape and self.source.dtype == UINT8
         require(fits, self.name, "its input and output are not uint8 of one shape")
-
-    @property
-    def reads(self) -> tuple[View, ...]:
-        return (self.source,)

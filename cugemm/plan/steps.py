@@ -39,7 +39,7 @@ def macs(step: Step) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class Traced:
     """Where to find one of the ONNX file's tensors, for dumps and comparisons."""
 
     name: str
@@ -54,7 +54,7 @@ class Plan:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     steps: tuple[Step, ...]
-    layers: tuple[Layer, ...] = ()
+    layers: tuple[Traced, ...] = ()
 
     @property
     def picture_ingest(self) -> Ingest | None:

@@ -15,6 +15,7 @@ from cugemm.plan.memory import (
     UINT16,
     Pair,
     View,
+    check_same_channels,
     check_table,
     check_zero_point,
     largest_value,
@@ -30,10 +31,6 @@ def _check_window(step: "Conv | Depthwise | AveragePool", dilation: Pair) -> Non
     step.epilogue.check(step.name, step.source, step.target)
 
 
-def _check_same_channels(name: str, source: View, target: View) -> None:
-    require(source.channels == target.channels, name, "its input and output differ in channels")
-
-
 def _check_sums(name: str, worst: int, way_out: str) -> None:
     if worst >= 2**31:
         raise PlanError(f"{name}: sums can reach {worst:,}, beyond int32. {way_out}")
@@ -43,8 +40,19 @@ def _weight_type(source: View) -> type:
     return np.float32 if source.dtype == FLOAT32 else np.int8
 
 
+class _Sum:
+    """Each subclass lists these among its own fields."""
+
+    source: View
+    epilogue: Epilogue
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        return (self.source, *self.epilogue.reads)
+
+
 @dataclass(frozen=True, eq=False)
-class _Filtering:
+class _Filtering(_Sum):
     """The target's size implies the far padding."""
 
     name: str
@@ -62,10 +70,6 @@ class _Filtering:
         """Multiply-adds per sample, filler channels included."""
         return self.target.pixels * self.weights.size
 
-    @property
-    def reads(self) -> tuple[View, ...]:
-        return (self.source, *self.epilogue.reads)
-
 
 @dataclass(frozen=True, eq=False)
 class Conv(_Filtering):
@@ -78,7 +82,8 @@ class Conv(_Filtering):
     def __post_init__(self) -> None:
         require(
             self.weights.ndim == 4
-            and self.weights.shape[::3] == (self.target.channels, self.source.channels)
+            and self.weights.shape[0] == self.target.channels
+            and self.weights.shape[3] == self.source.channels
             and self.weights.dtype == _weight_type(self.source),
             self.name,
             f"weights {self.weights.shape} do not fit its channels",
@@ -114,7 +119,7 @@ class Depthwise(_Filtering):
     """
 
     def __post_init__(self) -> None:
-        _check_same_channels(self.name, self.source, self.target)
+        check_same_channels(self.name, self.source, self.target)
         shape = (*self.weights.shape[:2], self.source.channels)
         check_table(self.name, self.weights, shape, _weight_type(self.source))
         _check_window(self, self.dilation)
@@ -129,7 +134,7 @@ class Depthwise(_Filtering):
 
 
 @dataclass(frozen=True, eq=False)
-class AveragePool:
+class AveragePool(_Sum):
     """The sum of each window, times its pixel's factor. Padding holds `pad_value`."""
 
     name: str
@@ -143,7 +148,7 @@ class AveragePool:
     epilogue: Epilogue
 
     def __post_init__(self) -> None:
-        _check_same_channels(self.name, self.source, self.target)
+        check_same_channels(self.name, self.source, self.target)
         check_table(self.name, self.factors, self.target.shape[:2], np.float32)
         _check_window(self, (1, 1))
         if self.source.dtype != FLOAT32:
@@ -155,13 +160,9 @@ class AveragePool:
         whole = (self.kernel, self.padding) == (self.source.shape[:2], (0, 0))
         return whole and self.target.pixels == 1
 
-    @property
-    def reads(self) -> tuple[View, ...]:
-        return (self.source, *self.epilogue.reads)
-
 
 @dataclass(frozen=True, eq=False)
-class Rescale:
+class Rescale(_Sum):
     """The epilogue with the source's values as its sums: a lone add, activation or copy."""
 
     name: str
@@ -173,10 +174,6 @@ class Rescale:
         same = self.source.shape == self.target.shape and not self.source.is_thin
         require(same, self.name, "its input and output differ in shape")
         self.epilogue.check(self.name, self.source, self.target)
-
-    @property
-    def reads(self) -> tuple[View, ...]:
-        return (self.source, *self.epilogue.reads)
 
 
 @dataclass(frozen=True, eq=False)
@@ -217,7 +214,7 @@ class Taps:
 
 
 @dataclass(frozen=True, eq=False)
-class Resize:
+class Resize(_Sum):
     """Bilinear interpolation."""
 
     name: str
@@ -228,7 +225,7 @@ class Resize:
     epilogue: Epilogue
 
     def __post_init__(self) -> None:
-        _check_same_channels(self.name, self.source, self.target)
+        check_same_channels(self.name, self.source, self.target)
         for axis, taps in enumerate((self.rows, self.columns)):
             check_table(self.name, taps.indices, (self.target.shape[axis], 2), np.int32)
             check_table(self.name, taps.shares, (self.target.shape[axis],), np.float32)
@@ -239,7 +236,3 @@ class Resize:
                 "it samples outside its input",
             )
         self.epilogue.check(self.name, self.source, self.target)
-
-    @property
-    def reads(self) -> tuple[View, ...]:
-        return (self.source, *self.epilogue.reads)

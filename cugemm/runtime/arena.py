@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from cugemm.plan import Buffer, View
+from cugemm.plan import Buffer, View, round_up
 
 ALIGNMENT_BYTES = 256
 
@@ -39,7 +39,7 @@ def lay_out(
 
     spans: dict[Buffer, tuple[int, int]] = {}
     for buffer in sorted(users, key=lambda buffer: -buffer.size_bytes):
-        size = -(-buffer.size_bytes * batch // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
+        size = round_up(buffer.size_bytes * batch, ALIGNMENT_BYTES)
         taken = sorted(
             span
             for other, span in spans.items()

@@ -5,43 +5,43 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from cugemm import plan
+from cugemm import plan as steps
 from cugemm.kernels import reference, reference_tensors
 from cugemm.plan import Buffer, Plan, Port, Step, Strided, View
 from cugemm.runtime.program import Profile, Program, Timing
 
 FUNCTIONS: dict[type, Callable[..., np.ndarray]] = {
-    plan.Ingest: reference.ingest,
-    plan.Conv: reference.conv,
-    plan.Depthwise: reference.depthwise,
-    plan.AveragePool: reference.average_pool,
-    plan.Rescale: reference.rescale,
-    plan.Multiply: reference.multiply,
-    plan.Resize: reference.resize,
-    plan.MaxPool: reference.max_pool,
-    plan.Upsample: reference.upsample,
-    plan.MovePixels: reference.move_pixels,
-    plan.MoveChannels: reference.move_channels,
-    plan.Lookup: reference.lookup,
-    plan.Decode: reference.decode,
-    plan.DecodeAnchors: reference.decode_anchors,
-    plan.Emit: reference.emit,
-    plan.Elementwise: reference_tensors.elementwise,
-    plan.Reduce: reference_tensors.reduce,
-    plan.Softmax: reference_tensors.softmax,
-    plan.MatMul: reference_tensors.matmul,
+    steps.Ingest: reference.ingest,
+    steps.Conv: reference.conv,
+    steps.Depthwise: reference.depthwise,
+    steps.AveragePool: reference.average_pool,
+    steps.Rescale: reference.rescale,
+    steps.Multiply: reference.multiply,
+    steps.Resize: reference.resize,
+    steps.MaxPool: reference.max_pool,
+    steps.Upsample: reference.upsample,
+    steps.MovePixels: reference.move_pixels,
+    steps.MoveChannels: reference.move_channels,
+    steps.Lookup: reference.lookup,
+    steps.Decode: reference.decode,
+    steps.DecodeAnchors: reference.decode_anchors,
+    steps.Emit: reference.emit,
+    steps.Elementwise: reference_tensors.elementwise,
+    steps.Reduce: reference_tensors.reduce,
+    steps.Softmax: reference_tensors.softmax,
+    steps.MatMul: reference_tensors.matmul,
 }
 
 
 class _Sample:
     """One sample's memory. It has no arena, so that a fault in buffer reuse differs from it."""
 
-    def __init__(self, program: Plan, inputs: Sequence[np.ndarray], index: int) -> None:
+    def __init__(self, plan: Plan, inputs: Sequence[np.ndarray], index: int) -> None:
         self._inputs = {
             port: np.ascontiguousarray(tensor[index])
-            for port, tensor in zip(program.inputs, inputs, strict=True)
+            for port, tensor in zip(plan.inputs, inputs, strict=True)
         }
-        self.outputs = {port: np.empty(port.shape, np.float32) for port in program.outputs}
+        self.outputs = {port: np.empty(port.shape, np.float32) for port in plan.outputs}
         self._buffers: dict[Buffer, np.ndarray] = {}
 
     def values(self, view: View) -> np.ndarray:
@@ -55,31 +55,31 @@ class _Sample:
         return ports[tensor.memory] if isinstance(tensor.memory, Port) else tensor.memory
 
     def run(self, step: Step) -> None:
-        if isinstance(step, plan.TensorStep):
+        if isinstance(step, steps.TensorStep):
             operands = [
                 reference_tensors.load(tensor, shape, self._memory(tensor, self._inputs))
                 for tensor, shape in step.loads
             ]
-        elif isinstance(step, plan.Ingest):
+        elif isinstance(step, steps.Ingest):
             operands = [self._inputs[step.port]]
         else:
             operands = [self.values(view) for view in step.reads]
         result = FUNCTIONS[type(step)](step, *operands)
-        if isinstance(step, plan.TensorStep):
+        if isinstance(step, steps.TensorStep):
             reference_tensors.store(step.result, result, self._memory(step.result, self.outputs))
-        elif isinstance(step, plan.Decode):
+        elif isinstance(step, steps.Decode):
             self.outputs[step.port][:, step.first_anchor :][:, : result.shape[1]] = result
-        elif isinstance(step, plan.DecodeAnchors):
+        elif isinstance(step, steps.DecodeAnchors):
             self.outputs[step.port][step.first_anchor :][: len(result)] = result
-        elif isinstance(step, plan.Emit):
+        elif isinstance(step, steps.Emit):
             self.outputs[step.port][...] = result
         else:
             self.values(step.target)[...] = result
 
 
 class ReferenceProgram(Program):
-    def __init__(self, program: Plan) -> None:
-        self._plan = program
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         samples = [self._sample(inputs, index).outputs for index in range(len(inputs[0]))]
@@ -103,7 +103,7 @@ class ReferenceProgram(Program):
         medians_ms = np.median(np.diff(stamps), axis=0) * 1000
         return Profile(
             tuple(
-                Timing(step.name, "reference", time_ms, plan.macs(step))
+                Timing(step.name, "reference", time_ms, steps.macs(step))
                 for step, time_ms in zip(self._plan.steps, medians_ms.tolist(), strict=True)
             )
         )

@@ -9,10 +9,13 @@ from PIL import Image
 from cugemm import DeviceError
 from cugemm.cli.sweep import sweep
 from cugemm.kernels.cuda import choice, packing
+from cugemm.kernels.cuda.conv_launches import FusedConv
 from cugemm.kernels.cuda.gpu import H100, T4, Engine
 from cugemm.kernels.cuda.tiles import Shape
+from cugemm.plan import UINT8, UINT16
 from cugemm.runtime.cuda import cublas, winners
 from cugemm.runtime.cuda.sweep import Sweep, gemm
+from cugemm.runtime.selftest import CaseBuilder, ConvShape, Ending
 from tests.cuda.emulator import EMULATED_T4
 
 FAST = ["--tiles", "2", "--repeats", "1"]
@@ -56,11 +59,18 @@ def test_winners_are_used_next_time_on_the_same_gpu_only(emulated):
 
 
 @pytest.mark.emulated
-def test_tiles_that_disagree_stop_the_sweep(emulated, monkeypatch):
-    backend, weights, flips = emulated(), packing.weights, iter([0, 1])
+@pytest.mark.parametrize("dtype", [UINT8, UINT16], ids=str)
+def test_tiles_agree_and_if_not_stop_the_sweep(emulated, monkeypatch, dtype):
+    builder, shape = CaseBuilder(), ConvShape((5, 8), 32, 32)
+    builder.dense(shape, builder.source(shape.size, shape.channels, dtype), Ending(target=dtype))
+    backend, layers = emulated(), [FusedConv(builder.steps[-1])]
+    (result,) = Sweep(backend, layers, 1, tiles=2, repeats=1)
+    assert len(result.times_ms) == 2
+
+    weights, flips = packing.weights, iter([0, 1])
     monkeypatch.setattr(packing, "weights", lambda *given: weights(*given) ^ next(flips))
     with pytest.raises(DeviceError, match="different bytes"):
-        list(Sweep(backend, [gemm(40, 16, 32, is_float=False)], 1, tiles=2, repeats=1))
+        list(Sweep(backend, layers, 1, tiles=2, repeats=1))
 
 
 @pytest.mark.emulated

@@ -24,7 +24,7 @@ def _thin_constants(step: Conv) -> dict[str, int]:
     return {"thin_taps": taps, "thin_spacing": spacing}
 
 
-def is_pointwise(step: Conv) -> bool:
+def is_plain_gemm(step: Conv) -> bool:
     return step.is_pointwise and not _is_thin(step)
 
 
@@ -125,7 +125,7 @@ class FusedConv:
             taps=(step.kernel[0], 1 if _is_thin(step) else step.kernel[1]),
             stride=step.stride,
             dilation=step.dilation,
-            is_flat=is_pointwise(step) and self.upsample is None,
+            is_flat=is_plain_gemm(step) and self.upsample is None,
             is_thin=_is_thin(step),
             is_wide=self.step.source.dtype == UINT16,
             keeps_order=step.source.dtype == FLOAT32 and engine != Engine.FMA,

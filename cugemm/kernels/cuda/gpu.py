@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
+from cugemm.plan import round_up
+
 
 class Engine(IntEnum):
     """The instruction that multiplies."""
@@ -60,9 +62,9 @@ class Gpu:
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
         """How many such blocks one multiprocessor holds at once."""
         # Each of four schedulers has 16384 registers, given out eight a thread at a time.
-        warps = 4 * (16384 // (32 * (registers + -registers % 8)))
+        warps = 4 * (16384 // (32 * round_up(registers, 8)))
         reserved_bytes = 1024 if self.capability >= 80 else 0
-        shared_bytes += reserved_bytes + -shared_bytes % 256
+        shared_bytes = round_up(shared_bytes, 256) + reserved_bytes
         by_threads = min(32 * warps, self.resident_threads) // threads
         return min(by_threads, self.shared_bytes // max(shared_bytes, 1), 16)
 

@@ -78,6 +78,7 @@ def spread(step: Step, kernel: Kernel, fields: Fields, pieces: int) -> Launch:
 
 
 def extent(view: View, batch: int) -> Fields:
+    """The fields by which a kernel turns a pixel's index into its sample, row and column."""
     sides = {"down": divisor(view.height), "across": divisor(view.width)}
     return {"size": view.shape[:2], "pixels": batch * view.pixels, **sides}
 

@@ -69,7 +69,8 @@ def _launch(
     step: TensorStep, kernel: Kernel, blocks: int, batch: int, shared_bytes: int = 0
 ) -> Launch:
     tensors = [*(tensor for tensor, _ in step.loads), step.result]
-    fields = {"tensors": tuple((*tensor.views, tensor.memory)[0] for tensor in tensors)}
+    memories = (tensor.memory for tensor in tensors)
+    fields = {"tensors": tuple(x.view() if isinstance(x, Buffer) else x for x in memories)}
     return Launch(
         step.name,
         kernel,

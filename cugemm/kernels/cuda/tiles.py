@@ -9,7 +9,7 @@ from itertools import product
 from typing import NamedTuple
 
 from cugemm.kernels.cuda.gpu import Engine, Gpu
-from cugemm.plan import Pair, divide_up
+from cugemm.plan import Pair, divide_up, round_up
 
 UNIT_BYTES = 16
 TABLE_BYTES_PER_CHANNEL = 20
@@ -116,7 +116,7 @@ class Layout:
         self.rows = block.pixels // tile.columns
         self.warp_pixels = block.pixels // block.warps_m
         self.warp_channels = block.channels // block.warps_n
-        self.next_channels = shape.next_channels + -shape.next_channels % (16 * block.warps_n)
+        self.next_channels = round_up(shape.next_channels, 16 * block.warps_n)
         self.next_warp_channels = self.next_channels // block.warps_n
         # cp.async moves whole units, and a thin unit is gathered from four pixels.
         self.is_async = gpu.has_async_copies and not shape.is_thin
@@ -230,9 +230,8 @@ def block_layouts(shape: Shape, block: Block, gpu: Gpu) -> list[Layout]:
             # Registers hold the next slice on the way to a single buffer; cp.async needs a second.
             if single.slices == 1 or not single.is_async:
                 yield single
-            for buffers in range(
-                2, min(single.slices, _MOST_ASYNC_BUFFERS if single.is_async else 2) + 1
-            ):
+            most_buffers = min(single.slices, _MOST_ASYNC_BUFFERS if single.is_async else 2)
+            for buffers in range(2, most_buffers + 1):
                 layout = Layout(shape, single.tile._replace(buffers=buffers), gpu)
                 if layout.fits():
                     yield layout

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from cugemm.kernels.cpu.isa import InstructionSet
-from cugemm.plan import Layer, Plan, Step, macs, writes
+from cugemm.plan import Plan, Step, Traced, macs, writes
 from cugemm.runtime.cpu.encoded import Encoded
 from cugemm.runtime.cpu.gemm import link_weights
 from cugemm.runtime.cpu.heads import join_heads
@@ -79,7 +79,7 @@ class CpuProgram(Program):
     def tracer(self) -> Callable[[Sequence[np.ndarray]], dict[str, np.ndarray]]:
         workspace = Workspace(self._plan, _in_order(self._by_step), self._crew, keep_layers=True)
 
-        def stored(layer: Layer) -> np.ndarray:
+        def stored(layer: Traced) -> np.ndarray:
             count = len(layer.channels)
             is_dense = np.array_equal(layer.channels, np.arange(count))
             return workspace.values(layer.view)[..., slice(count) if is_dense else layer.channels]

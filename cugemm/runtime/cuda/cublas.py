@@ -9,7 +9,7 @@ import numpy as np
 from cugemm.errors import KernelUnavailableError
 from cugemm.runtime.cuda import probe, sweep
 from cugemm.runtime.cuda.backend import CudaBackend
-from cugemm.runtime.cuda.network import Call, Network
+from cugemm.runtime.cuda.network import Call, DeviceNetwork
 
 # Two squares, and two 3x3 layers of a small detector at batch 8.
 DEFAULT_SHAPES = ((1024, 1024, 1024), (4096, 4096, 4096), (51200, 64, 576), (3200, 128, 1152))
@@ -58,7 +58,7 @@ def compare(
 def _compare(backend: CudaBackend, mnk: tuple[int, int, int], repeats: int) -> Comparison:
     conv, stream = sweep.gemm(*mnk, is_float=True), backend.driver.stream()
     step, shape = conv.step, conv.shape(backend.planner.engine, 1)
-    network = Network(backend.driver, stream, [conv.launch(backend.planner.layout(shape))], 1)
+    network = DeviceNetwork(backend.driver, stream, [conv.launch(backend.planner.layout(shape))], 1)
     pixels = sweep.random_map(step.source, 1)
     network.write(network.locate(step.source), pixels)
     theirs, fetch = _cublas_product(pixels[0, 0], step.weights[:, 0, 0], stream)

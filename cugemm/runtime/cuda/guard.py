@@ -60,5 +60,7 @@ def first_fault(backend: Backend, is_float: bool) -> str | None:
         checks = [in_float32(conv_case(ConvShape((5, 9), 48, 80, (3, 3)), "ties", seed=1))]
     else:
         checks = [*cases(quick=True), _wide_case()]
-    faults = (mismatch(backend, case) for case in checks)
-    return next(filter(None, faults), None) or _detection_fault(backend, is_float)
+    for case in checks:
+        if fault := mismatch(backend, case):
+            return fault
+    return _detection_fault(backend, is_float)

@@ -1,13 +1,11 @@
 """Launches given memory on the device, and captured as a graph."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from math import prod
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from cugemm.kernels.cuda.launch import Launch
-from cugemm.plan import FLOAT32, Port, View
+from cugemm.plan import Port, View, round_up
 from cugemm.runtime.arena import ALIGNMENT_BYTES, lay_out
 from cugemm.runtime.cuda.driver import Driver, Event, Graph, Stream
 from cugemm.runtime.cuda.schedule import Schedule
@@ -16,12 +14,7 @@ Call = Callable[[Stream], None]
 """Queues something on a stream."""
 
 
-def port_bytes(port: Port) -> int:
-    """Of one sample."""
-    return prod(port.shape) * FLOAT32.itemsize
-
-
-class Network:
+class DeviceNetwork:
     """Owns all that its graphs point to, so it must outlive them."""
 
     def __init__(
@@ -42,7 +35,7 @@ class Network:
         )
         self._maps = driver.allocate(self.arena.size_bytes)
         ports = {port for launch in launches for port in launch.ports}
-        self.ports = {port: driver.allocate(batch * port_bytes(port)) for port in ports}
+        self.ports = {port: driver.allocate(batch * port.size_bytes) for port in ports}
         self._upload_constants([array for launch in launches for array in launch.arrays])
         self.calls = self.bind(launches)
 
@@ -50,7 +43,7 @@ class Network:
         self._offsets_bytes, size = {}, 0
         for array in arrays:
             self._offsets_bytes[id(array)] = size
-            size += array.nbytes + -array.nbytes % ALIGNMENT_BYTES
+            size += round_up(array.nbytes, ALIGNMENT_BYTES)
         joined = np.zeros(max(size, 1), np.uint8)
         for array in arrays:
             joined[self._offsets_bytes[id(array)] :][: array.nbytes] = array.ravel().view(np.uint8)
@@ -75,14 +68,15 @@ class Network:
 
     def capture(self, calls: Sequence[Call]) -> Graph:
         """One graph of `calls`, each in the place that the schedule gives its launch."""
-        main, schedule = self._stream, self.schedule
+        schedule = self.schedule
         sides = [self._driver.stream() for _ in range(schedule.stream_count - 1)]
         awaited = set().union(*schedule.waits)
-        ends: dict[int, Event] = {}
-        with captured(main) as graphs:
+
+        def queue(main: Stream) -> None:
             start = main.record()
             for side in sides:
                 side.wait_event(start)
+            ends: dict[int, Event] = {}
             for index, call in enumerate(calls):
                 stream = (main, *sides)[schedule.streams[index]]
                 for other in schedule.waits[index]:
@@ -90,10 +84,10 @@ class Network:
                 call(stream)
                 if index in awaited:
                     ends[index] = stream.record()
-            joins = [side.record() for side in sides]
-            for join in joins:
-                main.wait_event(join)
-        return graphs[0]
+            for side in sides:
+                main.wait_event(side.record())
+
+        return captured(queue, self._stream)
 
     def write(self, address: int, values: np.ndarray) -> None:
         self._driver.copy(address, values.ctypes.data, values.nbytes, self._stream)
@@ -108,15 +102,14 @@ class Network:
         return values[..., view.channel_offset :][..., : view.channels]
 
 
-@contextmanager
-def captured(stream: Stream) -> Iterator[list[Graph]]:
-    """Records what is queued on the stream. Afterwards the list holds the graph."""
-    graphs: list[Graph] = []
+def captured(call: Call, stream: Stream) -> Graph:
+    """What `call` queues, recorded and not run."""
     stream.begin_capture()
     try:
-        yield graphs
+        call(stream)
     finally:
-        graphs.append(stream.end_capture())
+        graph = stream.end_capture()
+    return graph
 
 
 def times_ms(driver: Driver, stream: Stream, calls: Sequence[Call]) -> list[float]:

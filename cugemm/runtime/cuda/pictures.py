@@ -15,9 +15,9 @@ from cugemm.kernels.cuda.launch import Launch
 from cugemm.kernels.cuda.port_launches import SELECTION_HEADER_BYTES
 from cugemm.kernels.letterbox import fit
 from cugemm.kernels.reference import stored_input
-from cugemm.plan import FLOAT32, UINT8, Decode, DecodeAnchors, Pair, Plan
+from cugemm.plan import FLOAT32, UINT8, Decode, DecodeAnchors, Pair, Plan, round_up
 from cugemm.runtime.cuda.driver import Driver, Event, Memory, Stream
-from cugemm.runtime.cuda.network import Network, port_bytes
+from cugemm.runtime.cuda.network import DeviceNetwork
 from cugemm.runtime.program import Detect, Pictures, keep_confident
 
 BATCH = 8  # pictures in one run of the network, if there are that many
@@ -54,15 +54,14 @@ def _sampling(picture_size: Pair, input_size: Pair, is_on_host: bool) -> _Sampli
         rows[:, :2] = np.searchsorted(copied_rows, rows[:, :2]) * (rows[:, 2:] > 0)
     taps = np.concatenate([rows, box.columns]).ravel().view(np.uint8)
     size = len(taps) + len(copied_rows) * picture_size[1] * 3
-    return _Sampling(
-        copied_rows, taps, (box.height, box.width, box.top, box.left), size + -size % 16
-    )
+    place = (box.height, box.width, box.top, box.left)
+    return _Sampling(copied_rows, taps, place, round_up(size, 16))
 
 
 class _Slot(ABC):
     """The buffers of one batch on its way. With two, one is copied while the other computes."""
 
-    def __init__(self, driver: Driver, network: Network, plan: Plan, batch: int) -> None:
+    def __init__(self, driver: Driver, network: DeviceNetwork, plan: Plan, batch: int) -> None:
         assert plan.picture_ingest
         self._driver, self._network, self._plan, self._batch = driver, network, plan, batch
         self._ingest = plan.picture_ingest
@@ -141,16 +140,16 @@ class _Slot(ABC):
 class _OutputSlot(_Slot):
     """Gives each of the model's outputs for the batch."""
 
-    def __init__(self, driver: Driver, network: Network, plan: Plan, batch: int) -> None:
+    def __init__(self, driver: Driver, network: DeviceNetwork, plan: Plan, batch: int) -> None:
         super().__init__(driver, network, plan, batch)
         self._outputs = {
-            port: driver.pinned(batch * port_bytes(port)).view(FLOAT32).reshape(-1, *port.shape)
+            port: driver.pinned(batch * port.size_bytes).view(FLOAT32).reshape(-1, *port.shape)
             for port in plan.outputs
         }
 
     def _download(self, stream: Stream) -> None:
         for port, values in self._outputs.items():
-            size_bytes = self._count * port_bytes(port)
+            size_bytes = self._count * port.size_bytes
             self._driver.copy(values.ctypes.data, self._network.locate(port), size_bytes, stream)
 
     def _result(self, stream: Stream) -> list[np.ndarray]:
@@ -160,11 +159,11 @@ class _OutputSlot(_Slot):
 class _AnchorSlot(_Slot):
     """Gives each picture's selected anchors, a row each. Its decoders fill a selection."""
 
-    def __init__(self, driver: Driver, network: Network, plan: Plan, batch: int) -> None:
+    def __init__(self, driver: Driver, network: DeviceNetwork, plan: Plan, batch: int) -> None:
         super().__init__(driver, network, plan, batch)
         self._decodes = [step for step in plan.steps if isinstance(step, Decode | DecodeAnchors)]
         (port,) = plan.outputs
-        values = port.shape[isinstance(self._decodes[0], DecodeAnchors)]
+        values = port.shape[0] if isinstance(self._decodes[0], Decode) else port.shape[1]
         self._anchors, self._row_words = port.size // values, 1 + values
         size_bytes = SELECTION_HEADER_BYTES + 4 * batch * self._anchors * self._row_words
         self._selection = driver.allocate(size_bytes)
@@ -204,13 +203,13 @@ class PicturePath:
         driver: Driver,
         stream: Stream,
         plan: Plan,
-        network_for: Callable[[int], Network],
+        network_for: Callable[[int], DeviceNetwork],
         largest_batch: int,
     ) -> None:
         self._driver, self._plan, self._network_for = driver, plan, network_for
         self._stream, self._copies = stream, driver.stream()
-        # A selection has a word more for each anchor than the output has.
-        self._batches = largest_batch >= 2 * BATCH
+        # A selection is larger than the output, by a word for each anchor. Twice leaves room.
+        self._can_batch = largest_batch >= 2 * BATCH
         self._slots: dict[tuple[type[_Slot], int, int], _Slot] = {}
         self._table = (b"", np.empty(0, np.uint8))
 
@@ -235,7 +234,7 @@ class PicturePath:
 
     def _parts(self, pictures: Sequence[Any]) -> Iterator[tuple[int, Sequence[Any]]]:
         """A batch size, and pictures for it."""
-        if not self._batches or len(pictures) < BATCH:
+        if not self._can_batch or len(pictures) < BATCH:
             yield from ((1, [picture]) for picture in pictures)
             return
         for first in range(0, len(pictures), BATCH):

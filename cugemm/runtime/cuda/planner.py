@@ -1,6 +1,6 @@
 """From a plan's steps to launches: which steps share one, and on which tile."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from cugemm import plan as steps
@@ -8,7 +8,7 @@ from cugemm.kernels.cuda import choice, map_launches, port_launches, sum_launche
 from cugemm.kernels.cuda.conv_launches import (
     FusedConv,
     explicit_gemm,
-    is_pointwise,
+    is_plain_gemm,
     three_launches,
 )
 from cugemm.kernels.cuda.gpu import Engine, Gpu
@@ -19,11 +19,6 @@ from cugemm.plan import FLOAT32, UINT8, AveragePool, Conv, MaxPool, Plan, Step, 
 
 # The cost model is rough, and a launch saved is certain. So a near tie goes to one launch.
 _FUSING_MARGIN = 1.15
-
-
-def _contains(whole: View, part: View) -> bool:
-    start = part.channel_offset - whole.channel_offset
-    return whole.buffer is part.buffer and 0 <= start <= whole.channels - part.channels
 
 
 def _readers(plan: Plan, view: View) -> list[Step]:
@@ -65,12 +60,8 @@ class Planner:
             }
         fused = {step: FusedConv(step) for step in layers}
         for upsample in plan.steps:
-            if isinstance(upsample, Upsample):
-                match _readers(plan, upsample.target):
-                    case [Conv() as only] if only in fused and _contains(
-                        only.source, upsample.target
-                    ):
-                        fused[only] = FusedConv(only, upsample)
+            if isinstance(upsample, Upsample) and (conv := _absorber(plan, upsample, fused)):
+                fused[conv] = FusedConv(conv, upsample)
         for step in layers:
             if step not in fused or (step.source.dtype, step.target.dtype) != (UINT8, UINT8):
                 continue
@@ -79,7 +70,7 @@ class Planner:
                 if not (isinstance(reader, Conv) and reader.reads == (step.target,)):
                     continue
                 both = replace(fused[step], following=reader, keeps_target=len(readers) > 1)
-                if is_pointwise(reader) and self._pays(both, (fused[step], fused[reader]), batch):
+                if is_plain_gemm(reader) and self._pays(both, (fused[step], fused[reader]), batch):
                     fused[step] = both
                     del fused[reader]
                     break
@@ -125,7 +116,9 @@ class Planner:
         convolutions = self.convolutions(plan, tiles_of)
         folded = {conv.upsample for conv in convolutions.values() if not keeps_layers}
         gates = {step: gate for gate in self._gates(plan) for step in gate.steps}
-        chains = _pool_chains(plan)
+        chains: dict[Step, list[MaxPool]] = {
+            pool: chain for chain in _pool_chains(plan) for pool in chain
+        }
         for step in plan.steps:
             if step in gates:
                 if step is gates[step].product:
@@ -139,9 +132,9 @@ class Planner:
                     else:
                         keeps_target = conv.keeps_target or keeps_layers
                         yield replace(conv, keeps_target=keeps_target).launch(layout)
-            elif isinstance(step, MaxPool) and len(chain := chains.get(step, ())) != 1:
-                if chain:
-                    yield map_launches.pool_chain(chain, batch, self.gpu)
+            elif step in chains:
+                if step is chains[step][0]:
+                    yield map_launches.pool_chain(chains[step], batch, self.gpu)
             elif step not in folded:
                 yield self._own_launch(step, batch)
 
@@ -181,6 +174,16 @@ class Planner:
         raise AssertionError(f"{step.name} has no launch of its own")
 
 
+def _absorber(plan: Plan, upsample: Upsample, among: Container[Conv]) -> Conv | None:
+    """The convolution that can upsample as it loads: the only reader, and of all the channels."""
+    part = upsample.target
+    match _readers(plan, part):
+        case [Conv(source=whole) as only] if only in among and whole.buffer is part.buffer:
+            start = part.channel_offset - whole.channel_offset
+            return only if 0 <= start <= whole.channels - part.channels else None
+    return None
+
+
 def _only_reader(plan: Plan, step: Step) -> Step | None:
     """The one step that reads what `step` writes, if it reads exactly that view."""
     for view in steps.writes(step):
@@ -190,11 +193,14 @@ def _only_reader(plan: Plan, step: Step) -> Step | None:
     return None
 
 
-def _pool_chains(plan: Plan) -> dict[MaxPool, list[MaxPool]]:
-    """Each run of pools that one launch does, under its first."""
-    chains: dict[MaxPool, list[MaxPool]] = {}
-    for step in plan.steps:
-        if isinstance(step, MaxPool):
-            fitting = (c for c in chains.values() if map_launches.continues_chain(c[-1], step))
-            (next(fitting, None) or chains.setdefault(step, [])).append(step)
-    return chains
+def _pool_chains(plan: Plan) -> list[list[MaxPool]]:
+    """Each run of two or more pools that one launch does."""
+    chains: list[list[MaxPool]] = []
+    for pool in (step for step in plan.steps if isinstance(step, MaxPool)):
+        for chain in chains:
+            if map_launches.continues_chain(chain[-1], pool):
+                chain.append(pool)
+                break
+        else:
+            chains.append([pool])
+    return [chain for chain in chains if len(chain) > 1]

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, cached_property, partial
-from itertools import groupby
 from math import ceil
 from typing import Any
 
@@ -15,7 +14,7 @@ from cugemm.kernels.cuda.launch import Launch
 from cugemm.plan import FLOAT32, Plan, Port
 from cugemm.runtime.cuda import probe
 from cugemm.runtime.cuda.driver import Driver, Graph, Memory
-from cugemm.runtime.cuda.network import Call, Network, port_bytes, times_ms
+from cugemm.runtime.cuda.network import Call, DeviceNetwork, times_ms
 from cugemm.runtime.cuda.pictures import PicturePath
 from cugemm.runtime.cuda.planner import Planner
 from cugemm.runtime.program import Detect, Pictures, Profile, Program, Timing
@@ -31,8 +30,8 @@ class CudaProgram(Program):
     def __init__(self, plan: Plan, driver: Driver, planner: Planner) -> None:
         self._plan, self._driver, self._planner = plan, driver, planner
         self._lock = threading.Lock()
-        self._networks: dict[int, tuple[Network, Graph]] = {}
-        ports_bytes = list(map(port_bytes, plan.inputs + plan.outputs))
+        self._networks: dict[int, tuple[DeviceNetwork, Graph]] = {}
+        ports_bytes = [port.size_bytes for port in plan.inputs + plan.outputs]
         if max(ports_bytes) >= _ADDRESSABLE_BYTES:
             raise PlanError("An input or output exceeds 2 GiB. Use a smaller input size.")
         with driver.active():
@@ -58,10 +57,10 @@ class CudaProgram(Program):
                     self._stream.synchronize()
                 raise
 
-    def _network(self, batch: int) -> tuple[Network, Graph]:
+    def _network(self, batch: int) -> tuple[DeviceNetwork, Graph]:
         if batch not in self._networks:
             launches = self._planner.launches(self._plan, batch)
-            network = Network(self._driver, self._stream, launches, batch)
+            network = DeviceNetwork(self._driver, self._stream, launches, batch)
             self._networks[batch] = (network, network.capture(network.calls))
         return self._networks[batch]
 
@@ -69,7 +68,8 @@ class CudaProgram(Program):
         """The first sample and the size of each part of a batch."""
         first = 0
         while first < batch:
-            size = 1 << min(batch - first, self._largest_batch).bit_length() - 1
+            most = min(batch - first, self._largest_batch)
+            size = 2 ** (most.bit_length() - 1)  # the largest power of two within that
             yield first, size
             first += size
 
@@ -79,21 +79,21 @@ class CudaProgram(Program):
         return [each if isinstance(each, np.ndarray) else borrow(each) for each in inputs]
 
     def _upload(
-        self, network: Network, sources: Sequence[np.ndarray | Memory], first: int, size: int
+        self, network: DeviceNetwork, sources: Sequence[np.ndarray | Memory], first: int, size: int
     ) -> None:
         for port, source in zip(self._plan.inputs, sources, strict=True):
             if port not in network.ports:  # No output depends on it.
                 continue
             address = source.ctypes.data if isinstance(source, np.ndarray) else source.ptr
-            address += first * port_bytes(port)
-            self._driver.copy(network.locate(port), address, size * port_bytes(port), self._stream)
+            address += first * port.size_bytes
+            self._driver.copy(network.locate(port), address, size * port.size_bytes, self._stream)
 
     def _download(
-        self, network: Network, outputs: Sequence[np.ndarray], first: int, size: int
+        self, network: DeviceNetwork, outputs: Sequence[np.ndarray], first: int, size: int
     ) -> None:
         for port, output in zip(self._plan.outputs, outputs, strict=True):
             address = output[first:].ctypes.data
-            self._driver.copy(address, network.locate(port), size * port_bytes(port), self._stream)
+            self._driver.copy(address, network.locate(port), size * port.size_bytes, self._stream)
 
     def _new_outputs(self, batch: int) -> list[np.ndarray]:
         return [np.empty((batch, *port.shape), np.float32) for port in self._plan.outputs]
@@ -119,11 +119,11 @@ class CudaProgram(Program):
         single = self._network(1)[0]
 
         @cache
-        def network_for(batch: int) -> Network:
+        def network_for(batch: int) -> DeviceNetwork:
             if batch == 1:
                 return single
             # Tiles of its own would take longer to compile than most folders take to run.
-            return Network(driver, stream, planner.launches(plan, batch, tiles_of=1), batch)
+            return DeviceNetwork(driver, stream, planner.launches(plan, batch, tiles_of=1), batch)
 
         return PicturePath(driver, stream, plan, network_for, self._largest_batch)
 
@@ -145,7 +145,7 @@ class CudaProgram(Program):
     def trace(self, inputs: Sequence[Any]) -> dict[str, np.ndarray]:
         launches = self._planner.launches(self._plan, 1, keeps_layers=True)
         with self._turn():
-            network = Network(self._driver, self._stream, launches, 1, keeps_layers=True)
+            network = DeviceNetwork(self._driver, self._stream, launches, 1, keeps_layers=True)
             sources, graph = self._sources(inputs), network.capture(network.calls)
             self._upload(network, sources, 0, 1)
             graph.launch(self._stream)
@@ -196,14 +196,17 @@ class CudaProgram(Program):
 
 def _copy_label(ports: Sequence[Port]) -> str:
     """Says what was copied, since `detect` moves far less than `run`."""
-    return f"copy of {sum(map(port_bytes, ports)) / 1e6:.2f} MB of float32"
+    return f"copy of {sum(port.size_bytes for port in ports) / 1e6:.2f} MB of float32"
 
 
 def _timings(launches: Sequence[Launch], times: Sequence[float]) -> Iterator[Timing]:
     """One line for each launch, or for the launches that are parts of one layer."""
-    layers = np.cumsum([launch.part in ("", "im2col") for launch in launches])
-    for _, indices in groupby(range(len(launches)), layers.__getitem__):
-        parts = [(launches[index], times[index]) for index in indices]
+    layers: list[list[tuple[Launch, float]]] = []
+    for launch, time_ms in zip(launches, times, strict=True):
+        if launch.part in ("", "im2col"):  # a whole layer, or the first of its parts
+            layers.append([])
+        layers[-1].append((launch, time_ms))
+    for parts in layers:
         main = max((launch for launch, _ in parts), key=lambda launch: launch.macs)
         parts_ms = tuple((launch.part, time_ms) for launch, time_ms in parts if launch.part)
         total_ms = sum(time_ms for _, time_ms in parts)

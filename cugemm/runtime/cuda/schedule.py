@@ -38,19 +38,27 @@ class Schedule:
         """Whether one launch always ends before the other starts."""
         return early in self._before[late]
 
-    def _add(self, needs: set[int]) -> None:
-        index, lasts = len(self.streams), self._last_on_stream
-        before = needs.union(*(self._before[need] for need in needs))
+    def _stream_after(self, earlier: set[int]) -> int:
+        """The stream for a launch that must follow `earlier`: perhaps a new one."""
+        lasts = self._last_on_stream
         # Following a launch that comes first anyway costs nothing.
-        if free := [last for last in lasts if last in before]:
-            stream = lasts.index(max(free))
-        elif len(lasts) < _MOST_STREAMS:
-            stream = len(lasts)
+        if free := [last for last in lasts if last in earlier]:
+            return lasts.index(max(free))
+        return len(lasts) if len(lasts) < _MOST_STREAMS else lasts.index(min(lasts))
+
+    def _ancestors(self, launches: set[int]) -> set[int]:
+        return set().union(*(self._before[launch] for launch in launches))
+
+    def _add(self, needs: set[int]) -> None:
+        index = len(self.streams)
+        stream = self._stream_after(needs | self._ancestors(needs))
+        if stream == self.stream_count:
+            previous = set()
+            self._last_on_stream.append(index)
         else:
-            stream = lasts.index(min(lasts))
-        previous = set(lasts[stream : stream + 1])
-        lasts[stream : stream + 1] = [index]
-        implied = previous.union(*(self._before[other] for other in needs | previous))
+            previous = {self._last_on_stream[stream]}
+            self._last_on_stream[stream] = index
+        implied = previous | self._ancestors(needs | previous)  # these need no event
         self.streams.append(stream)
         self.waits.append(sorted(needs - implied))
         self._before.append(needs | implied)

@@ -18,11 +18,12 @@ from cugemm.plan import (
     Conv,
     Epilogue,
     View,
+    largest_value,
     padded,
 )
 from cugemm.runtime.cuda.backend import CudaBackend
 from cugemm.runtime.cuda.driver import Graph, Stream
-from cugemm.runtime.cuda.network import Call, Network, captured, times_ms
+from cugemm.runtime.cuda.network import Call, DeviceNetwork, captured, times_ms
 
 LAUNCHES_PER_TIME = 8  # one launch is too short for a pair of events
 _CLEAR_GAIN = 0.98  # a smaller one may be noise
@@ -64,16 +65,17 @@ def gemm(m: int, n: int, k: int, *, is_float: bool) -> FusedConv:
 def random_map(view: View, batch: int) -> np.ndarray:
     """Values for the view's whole buffer. Zeros would draw less power, and so run faster."""
     random, shape = np.random.default_rng(0), (batch, *view.buffer.view().shape)
-    if view.dtype == UINT8:
-        return random.integers(0, 256, shape, np.uint8)
-    return random.standard_normal(shape, np.float32)
+    if view.dtype == FLOAT32:
+        return random.standard_normal(shape, np.float32)
+    return random.integers(0, largest_value(view.dtype), shape, view.dtype, endpoint=True)
 
 
 def repeated(call: Call, stream: Stream) -> Graph:
-    with captured(stream) as graphs:
+    def queue(on: Stream) -> None:
         for _ in range(LAUNCHES_PER_TIME):
-            call(stream)
-    return graphs[0]
+            call(on)
+
+    return captured(queue, stream)
 
 
 def median_times_ms(
@@ -108,7 +110,8 @@ class Sweep:
         }
         with backend.driver.active():
             self._stream = backend.driver.stream()
-            backend.driver.load([e.kernel for t in self._trials.values() for e in t.values()])
+            launches = (launch for trials in self._trials.values() for launch in trials.values())
+            backend.driver.load([launch.kernel for launch in launches])
 
     def __len__(self) -> int:
         return len(self._trials)
@@ -123,7 +126,7 @@ class Sweep:
             yield Result(names, shape, macs, dict(zip(trials, times, strict=True)))
 
     def _times_ms(self, launches: Sequence[Launch]) -> list[float]:
-        network = Network(self._backend.driver, self._stream, launches, self._batch)
+        network = DeviceNetwork(self._backend.driver, self._stream, launches, self._batch)
         views = [buffer.view() for buffer in network.arena.offsets_bytes]
         maps = {network.locate(view): random_map(view, self._batch) for view in views}
         results = set()
@@ -133,7 +136,7 @@ class Sweep:
             call(self._stream)
             results.add(tuple(network.read(view).tobytes() for view in launches[0].writes))
         # Tiles add floats in different orders, but integers must agree.
-        if len(results) > 1 and launches[0].reads[0].dtype == UINT8:
+        if len(results) > 1 and launches[0].reads[0].dtype != FLOAT32:
             raise DeviceError(
                 f"The tiles of {launches[0].name} give different bytes on "
                 f"{self._backend.gpu.name}. Run `cugemm selftest`, and report this."

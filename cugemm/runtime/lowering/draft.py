@@ -52,7 +52,7 @@ class Draft:
         self.network, self.shapes = network, shapes
         self.layout = Layout(network, shapes)
         self.steps: list[plan.Step] = []
-        self.stored: dict[str, plan.Layer] = {}
+        self.stored: dict[str, plan.Traced] = {}
         self._floats: dict[str, View] = {}
 
     def grid(self, name: str) -> Grid:
@@ -61,7 +61,7 @@ class Draft:
     def record(self, name: str) -> None:
         """For traces: the steps so far have completed this tensor."""
         view, channels = self.layout.view(name), self.layout.channels(name)
-        self.stored[name] = plan.Layer(name, view, channels)
+        self.stored[name] = plan.Traced(name, view, channels)
 
     def convert(self, name: str, source: View, grid: Grid, target: View, target_grid: Grid) -> None:
         epilogue = plain_epilogue(source.channels, -grid.zero_point, grid.scale, target_grid)

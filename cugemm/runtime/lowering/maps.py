@@ -45,7 +45,7 @@ def ingest(draft: Draft, layer: layers.Input, port: Port) -> None:
     rounding = (inverse_step(grid), grid.zero_point)
     step = plan.Ingest(layer.name, port, target, *rounding, channels_last, affine)
     draft.steps.append(step)
-    draft.stored[name] = plan.Layer(layer.name, target, dense)
+    draft.stored[name] = plan.Traced(layer.name, target, dense)
     if has_gaps:
         draft.steps.append(_picking(draft, f"{layer.name} spread", target, dense, name))
 
@@ -59,7 +59,7 @@ def concat(draft: Draft, layer: layers.Concat) -> None:
         draft.convert(step_name(layer) + part, *read, view, draft.grid(layer.output))
         channels = layout.channels(layer.output)[target.start : target.stop]
         name = layer.output + part
-        draft.stored[name] = plan.Layer(name, view, channels - channels[0])
+        draft.stored[name] = plan.Traced(name, view, channels - channels[0])
 
 
 def _rescale(draft: Draft, layer: layers.Rescale) -> plan.Step:
