@@ -137,11 +137,8 @@ class AnchorPrediction:
     def __init__(self, head: AnchorHead, tensors: Mapping[str, Tensor]) -> None:
         self.head = head
         self.sizes = [tensors[level.logits].shape[2:] for level in head.levels]
-        self.logits, self.boxes, self.anchors = (
-            [],
-            [],
-            [],
-        )  # each level's [batch, anchors, cells, ?]
+        # A level's logits and boxes are [batch, anchors, cells, values].
+        self.logits, self.boxes, self.anchors = [], [], []
         for level in head.levels:
             maps = tensors[level.logits].float()
             logits = maps.reshape(len(maps), len(level.anchors), 5 + head.classes, -1).mT

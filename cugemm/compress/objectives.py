@@ -102,7 +102,8 @@ class Objective(nn.Module):
             taught = self.teacher.answer(batch.inputs) if self.teacher else {}
         losses = [self._task_loss(found, batch.targets)] if self.feed.data.labelled else []
         if self.teacher:
-            losses += [self.alpha * each for each in self.teacher.mismatch(found, taught)]
+            losses.append(self.alpha * self.teacher.output_mismatch(found, taught))
+            losses.append(self.alpha * self.teacher.feature_mismatch(found, taught))
         return torch.stack(losses).sum()
 
     @torch.no_grad()
@@ -123,10 +124,8 @@ class Objective(nn.Module):
             return headline(self.scores, sum(losses) / len(data.held_out))
         assert self.teacher
         for batch in self.feed.held_out():
-            found, taught = (
-                self.module(batch.inputs, self.wanted),
-                self.teacher.answer(batch.inputs),
-            )
-            losses.append(float(self.teacher.mismatch(found, taught)[0]) * len(batch.inputs))
+            found = self.module(batch.inputs, self.wanted)
+            mismatch = self.teacher.output_mismatch(found, self.teacher.answer(batch.inputs))
+            losses.append(float(mismatch) * len(batch.inputs))
         loss = sum(losses) / len(data.held_out)
         return Score("closeness to the teacher", float(np.exp(-max(loss, 0))), loss)

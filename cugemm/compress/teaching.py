@@ -26,6 +26,17 @@ def class_logits(model: Model, tensors: Tensors) -> Tensor:
     return values.clamp(min=1e-12).log() if are_probabilities else values
 
 
+def _zero_like(tensors: Tensors) -> Tensor:
+    """A loss of zero on their device."""
+    return next(iter(tensors.values())).new_zeros((), dtype=torch.float32)
+
+
+def _relative_error(found: Tensor, wanted: Tensor) -> Tensor:
+    found, wanted = found.flatten().float(), wanted.flatten().float()
+    spread = wanted.var(correction=0) + 1e-4 * wanted.square().mean() + 1e-8
+    return functional.mse_loss(found, wanted) / spread
+
+
 def _cell_layout(head: Head | AnchorHead | None) -> object:
     if isinstance(head, AnchorHead):
         return [(level.stride, len(level.anchors)) for level in head.levels]
@@ -144,29 +155,25 @@ class Teacher(nn.Module):
     def answer(self, inputs: Tensor) -> Tensors:
         return self._run(self._converted(inputs), self._taught)
 
-    def mismatch(self, found: Tensors, taught: Tensors) -> tuple[Tensor, Tensor]:
-        """That of the outputs, and that of the features."""
-        zero = next(iter(found.values())).new_zeros((), dtype=torch.float32)
-        pairs = zip(self.adapters, self.pairs, strict=True)
-        errors = [adapter(found[ours], taught[theirs]) for adapter, (ours, theirs) in pairs]
-        features = _FEATURE_WEIGHT * sum(errors, zero) / max(1, len(errors))
+    def output_mismatch(self, found: Tensors, taught: Tensors) -> Tensor:
+        """Zero for detectors whose cells cannot be compared."""
         ours, theirs = self.student, self.model
         if ours.head and theirs.head:
-            if not heads_match(self.student, self.model):
-                return zero, features
+            if not heads_match(ours, theirs):
+                return _zero_like(found)
             answers = prediction(ours.head, found), prediction(theirs.head, taught)
-            return answers[0].mismatch(answers[1]), features  # type: ignore[arg-type]
-        if self.model.task == "raw":
-            for name, other in zip(ours.network.results, theirs.network.results, strict=True):
-                wanted = taught[other].flatten().float()
-                error = functional.mse_loss(found[name].flatten().float(), wanted)
-                zero = zero + error / (
-                    wanted.var(correction=0) + 1e-4 * wanted.square().mean() + 1e-8
-                )
-            return zero, features
+            return answers[0].mismatch(answers[1])  # type: ignore[arg-type]
+        if theirs.task == "raw":
+            pairs = zip(ours.network.results, theirs.network.results, strict=True)
+            return torch.stack([_relative_error(found[a], taught[b]) for a, b in pairs]).sum()
         soft, wanted = (
             (class_logits(model, tensors) / self.temperature).log_softmax(dim=1)
-            for model, tensors in ((self.student, found), (self.model, taught))
+            for model, tensors in ((ours, found), (theirs, taught))
         )
         divergence = functional.kl_div(soft, wanted, reduction="batchmean", log_target=True)
-        return self.temperature**2 * divergence, features
+        return self.temperature**2 * divergence
+
+    def feature_mismatch(self, found: Tensors, taught: Tensors) -> Tensor:
+        pairs = zip(self.adapters, self.pairs, strict=True)
+        errors = [adapter(found[ours], taught[theirs]) for adapter, (ours, theirs) in pairs]
+        return _FEATURE_WEIGHT * sum(errors, _zero_like(found)) / max(1, len(errors))
