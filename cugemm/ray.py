@@ -124,7 +124,7 @@ def predict_folder(
         raise InputError("This model takes sensor windows. Give those to Predictor.")
     model.inputs_at(imgsz)
     if kernel == "auto" and not gpus:  # Else every worker might take the same GPU.
-        kernel = "cpu-int8" if model.is_quantized else "cpu-fp32"
+        kernel = "cpu-int8" if model.is_quantized else "simd-fp32"
     # Arrow holds only UTF-8, and one name that is not must fail as a row, not as the whole job.
     found = (str(each.absolute()) for each in find_pictures(folder))
     paths = [each.encode(errors="backslashreplace").decode() for each in found]

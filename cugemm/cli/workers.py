@@ -10,7 +10,7 @@ from queue import LifoQueue
 from typing import TypeVar
 
 from cugemm.graph.model import Model
-from cugemm.runtime.backends import FLOAT_KERNELS, is_cuda
+from cugemm.runtime.backends import BLAS_KERNELS, is_cuda
 from cugemm.runtime.cpu.threads import usable_cores
 from cugemm.session import Session
 
@@ -39,7 +39,7 @@ class Workers:
     ) -> None:
         """`pictures` is about how many will come, and 1 asks for the lowest latency."""
         cores, count = min(threads or usable_cores(), usable_cores()), 1
-        if model.is_quantized and kernel not in FLOAT_KERNELS:
+        if kernel not in BLAS_KERNELS:
             most = max(1, min(cores, _MOST_WORKERS, pictures // _PICTURES_PER_SESSION))
             count = max(range(1, most + 1), key=lambda each: (cores // each * each, each))
         threads = cores // count if count > 1 else threads

@@ -15,12 +15,12 @@ from cugemm.runtime.program import Backend, Profile, Program
 
 CUDA_INT8_KERNELS = ("cuda-int8-mma", "cuda-int8-fused", "cuda-int8")
 CPU_INT8_KERNELS = ("vnni-int8", "avxvnni-int8", "avx2-int8", "neon-int8", "scalar-int8")
-_BLAS_KERNELS = ("cpu-fp32", "scalar-fp32")
-FLOAT_KERNELS = ("cuda-fp32", *_BLAS_KERNELS)
+BLAS_KERNELS = ("cpu-fp32", "scalar-fp32")
+FLOAT_KERNELS = ("cuda-fp32", "simd-fp32", *BLAS_KERNELS)
 KERNELS = ("auto", *CUDA_INT8_KERNELS, "cpu-int8", *CPU_INT8_KERNELS, *FLOAT_KERNELS, "reference")
 
 AUTO_INT8 = ("cuda-int8-mma", "cuda-int8-fused", "cpu-int8")
-_AUTO_FLOAT = ("cuda-fp32", "cpu-fp32")
+_AUTO_FLOAT = ("cuda-fp32", "simd-fp32")
 _QUANTIZE = "`cugemm quantize MODEL --calib PICTURES -o OUT.onnx`"
 _MOST_PROGRAMS = 8  # Each holds an arena and packed weights.
 
@@ -59,14 +59,16 @@ class Engine:
 
     def __init__(self, model: Model, kernel: str, threads: int | None) -> None:
         self._compile: Callable[[Shapes], Program]
-        if kernel in _BLAS_KERNELS:
-            self.kernel = _BLAS_KERNELS[0]
+        if kernel in BLAS_KERNELS:
+            self.kernel = BLAS_KERNELS[0]
             self._compile = partial(_blas_program, model, threads)
         else:
-            backend = open_backend(kernel, threads)
+            # Each CPU build has float kernels beside its integer ones.
+            backend = open_backend("cpu-int8" if kernel == "simd-fp32" else kernel, threads)
             weakref.finalize(self, backend.close)
-            self.kernel = backend.name
-            self._compile = partial(_planned_program, model, backend)
+            is_float = kernel in FLOAT_KERNELS
+            self.kernel = kernel if is_float else backend.name
+            self._compile = partial(_planned_program, model, backend, is_float)
         self.programs: dict[Shapes, Program] = {}
         self._compiling = ProcessLock()
 
@@ -89,7 +91,7 @@ def open_engine(model: Model, shapes: Shapes, kernel: str, threads: int | None) 
     if not (model.is_quantized or kernel == "auto" or kernel in FLOAT_KERNELS):
         raise KernelUnavailableError(
             f"{kernel} needs an INT8 model, and this one is float. "
-            f"Make one with {_QUANTIZE}, or use the kernel cpu-fp32."
+            f"Make one with {_QUANTIZE}, or use the kernel simd-fp32."
         )
 
     def compiled(name: str) -> Engine:
@@ -144,10 +146,10 @@ def cuda_kernel_for(model: Model, kernel: str) -> str:
     return last
 
 
-def _planned_program(model: Model, backend: Backend, shapes: Shapes) -> Program:
+def _planned_program(model: Model, backend: Backend, is_float: bool, shapes: Shapes) -> Program:
     from cugemm.runtime.staged import compile_model
 
-    return compile_model(model, backend, shapes, float32=backend.name in FLOAT_KERNELS)
+    return compile_model(model, backend, shapes, float32=is_float)
 
 
 def _blas_program(model: Model, threads: int | None, shapes: Shapes) -> Program:

@@ -38,7 +38,7 @@ def test_auto_steps_down_with_one_line_that_says_why(int8_detector, failures, ca
 def test_auto_runs_a_float_model_and_suggests_quantizing(float_detector, failures, caplog):
     assert cugemm.load(float_detector).kernel == "cuda-fp32"
     failures["cuda-fp32"] = KernelUnavailableError("No driver.")
-    assert cugemm.load(float_detector).kernel == "cpu-fp32"
+    assert cugemm.load(float_detector).kernel == "simd-fp32"
     assert ["cugemm quantize" in message for message in caplog.messages] == [True, True]
 
 

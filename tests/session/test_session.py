@@ -54,11 +54,12 @@ def watched(monkeypatch):
 
 
 @pytest.mark.parametrize("threads", [None, 1])
-def test_run_gives_what_onnx_runtime_gives(float_detector, threads):
+@pytest.mark.parametrize("kernel", ["scalar-fp32", "simd-fp32"])
+def test_run_gives_what_onnx_runtime_gives(float_detector, kernel, threads):
     tensor = noise(1, 3, 64, 64)
     (expected,) = onnxruntime.InferenceSession(float_detector).run(None, {"images": tensor})
-    session = cugemm.load(float_detector, "scalar-fp32", threads)
-    assert session.kernel == "cpu-fp32"
+    session = cugemm.load(float_detector, kernel, threads)
+    assert session.kernel == kernel.replace("scalar", "cpu")
     np.testing.assert_allclose(session.run(tensor)[0], expected, atol=2e-3)
 
 
