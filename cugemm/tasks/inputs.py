@@ -1,6 +1,7 @@
 """From a picture or a sensor window to the tensor that a model takes."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
@@ -9,9 +10,7 @@ from cugemm.errors import InputError
 from cugemm.graph.model import Model
 from cugemm.graph.task import PictureLayout, picture_layout
 from cugemm.kernels.letterbox import letterbox
-
-# Classifiers are trained on antialiased pictures. Pillow filters bytes in integers.
-_SMOOTH = Image.Resampling.BICUBIC
+from cugemm.plan import Pair
 
 
 def layout_of(model: Model) -> PictureLayout:
@@ -27,14 +26,14 @@ def layout_of(model: Model) -> PictureLayout:
 
 def picture_canvas(model: Model, picture: np.ndarray) -> np.ndarray:
     """A uint8 RGB picture as C-contiguous [height, width, channels] of the model's input."""
-    (height, width), how = layout_of(model).size, model.metadata.preprocessing
+    size, how = layout_of(model).size, model.metadata.preprocessing
     assert how
     if how.resize == "letterbox":
-        picture = letterbox(picture, (height, width))
+        picture = letterbox(picture, size)
     elif how.resize == "crop":
-        picture = _centre_crop(picture, (height, width), how.crop_share)
-    elif picture.shape[:2] != (height, width):
-        picture = np.asarray(Image.fromarray(picture).resize((width, height), _SMOOTH))
+        picture = _resized(picture, size, *_centre(picture.shape[:2], size, how.crop_share))
+    else:
+        picture = _resized(picture, size, (0, len(picture)), (0, picture.shape[1]))
     if how.channels == "gray":
         return np.asarray(Image.fromarray(picture).convert("L"))[..., None]
     return np.ascontiguousarray(picture[..., ::-1] if how.channels == "BGR" else picture)
@@ -62,19 +61,25 @@ def input_picture(model: Model, sample: np.ndarray) -> np.ndarray:
     return np.stack([pixels[at] for at in order or (0, 0, 0)], axis=-1).round().astype(np.uint8)
 
 
-def _centre_crop(picture: np.ndarray, size: tuple[int, int], share: float) -> np.ndarray:
-    """As torchvision's Resize and CenterCrop, but only the part that stays is resized."""
-    ratio = max(int(side / share) / given for side, given in zip(size, picture.shape, strict=False))
-    corners = []
-    for side, given in zip(size, picture.shape, strict=False):
+def _centre(picture_size: Sequence[int], size: Pair, share: float) -> list[tuple[float, float]]:
+    """The part of each axis that stays after torchvision's Resize and CenterCrop."""
+    sides = list(zip(size, picture_size, strict=True))
+    ratio = max(int(side / share) / given for side, given in sides)
+    spans = []
+    for side, given in sides:
         resized = max(side, int(given * ratio + 1e-6))
         start = round((resized - side) / 2)
-        corners.append((start * given / resized, min(given, (start + side) * given / resized)))
-    (top, bottom), (left, right) = corners
+        spans.append((start * given / resized, min(given, (start + side) * given / resized)))
+    return spans
+
+
+def _resized(picture: np.ndarray, size: Pair, *spans: tuple[float, float]) -> np.ndarray:
+    (top, bottom), (left, right) = spans
     if (bottom - top, right - left) == size:
         return picture[int(top) : int(bottom), int(left) : int(right)]
-    image = Image.fromarray(picture).resize(size[::-1], _SMOOTH, (left, top, right, bottom))
-    return np.asarray(image)
+    from cugemm.runtime.cpu.bicubic import resize  # LLVM is slow to load.
+
+    return resize(picture, size, *spans)
 
 
 def accepted_kinds(model: Model, name: str) -> str:

@@ -14,7 +14,7 @@ from cugemm.runtime.program import Program
 ENTRY_POINT = "schedule.work"
 
 
-def _choose(name: str) -> InstructionSet:
+def choose_isa(name: str) -> InstructionSet:
     best = next(isa for isa in INSTRUCTION_SETS.values() if not isa.missing_features())
     isa = best if name == "cpu-int8" else find(name.removesuffix("-int8"))
     if missing := isa.missing_features():
@@ -27,7 +27,7 @@ def _choose(name: str) -> InstructionSet:
 
 class CpuBackend:
     def __init__(self, name: str = "cpu-int8", threads: int | None = None) -> None:
-        self._isa = _choose(name)
+        self._isa = choose_isa(name)
         load = partial(library.load, self._isa)
         work = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(load([ENTRY_POINT])[ENTRY_POINT])
         self._crew = Crew(work, load, threads or usable_cores())
