@@ -2,7 +2,7 @@
 
 import time
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from cugemm.session import Session
 from cugemm.tasks.classify import ClassFinder
 from cugemm.tasks.detect import Detections
 from cugemm.tasks.inputs import input_picture
-from cugemm.tasks.predictors import Result
+from cugemm.tasks.predictors import Result, sample_batches
 from cugemm.tasks.records import Record, result_record, yolo_text
 from cugemm.tasks.samples import open_samples
 
@@ -61,17 +61,35 @@ class Job:
     def report_arrays(self, path: Path, target: Path | None) -> None:
         """A result for each sample or window in a file; `target` gets all their outputs."""
         model, kept = self.session.model, []
+        is_measuring = self.bench_runs or self.profile or self.dump_folder
         with open_samples(path, model) as samples:
-            for index in range(samples.count):
-                sample = samples.read(index)
-                tensors = [sample[port.name][None] for port in model.inputs]
-                heading: dict[str, Any] = {"source": str(path), "index": index}
-                heading |= {"start": samples.starts[index]} if samples.starts else {}
-                outputs = self.report(heading, None, tensors, Targets())
+            headings = (
+                {"source": str(path), "index": index}
+                | ({"start": samples.starts[index]} if samples.starts else {})
+                for index in range(samples.count)
+            )
+            if model.task == "series" and not is_measuring:
+                batches = (
+                    self._report_windows(headings, x) for x in sample_batches(model, samples)
+                )
+            else:
+                singles = ([x[port.name] for port in model.inputs] for x in samples.batches(1))
+                batches = (self.report(next(headings), None, x, Targets()) for x in singles)
+            for outputs in batches:
                 kept += [[*map(np.atleast_1d, outputs)]] if target else []
         if target:
             self._save_tensors([np.concatenate(each) for each in zip(*kept, strict=True)], target)
             notice(f"Wrote {target}")
+
+    def _report_windows(self, headings: Iterator[Record], windows: Tensors) -> Tensors:
+        start, count = time.perf_counter(), len(windows[0])
+        outputs = self.session.run(windows)
+        results = ClassFinder.of(self.session.model).find_each(outputs[0].reshape(count, -1))
+        time_s = (time.perf_counter() - start) / count
+        for result in results:
+            self.printer.print(self._outcome(next(headings), None, result, [], time_s).record)
+        self.finished += count
+        return outputs
 
     def report(
         self, heading: Record, picture: np.ndarray | None, tensors: Tensors | None, targets: Targets

@@ -12,9 +12,13 @@ from cugemm.tasks.addresses import hide_passwords
 
 Item = TypeVar("Item")
 
+_JSON = json.JSONEncoder(check_circular=False, default=lambda array: array.tolist())
+
 
 def printable(text: str) -> str:
     """One line in which a file or class name cannot act on the terminal."""
+    if text.isprintable():
+        return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
@@ -23,7 +27,8 @@ def say(line: str = "") -> None:
 
 
 def say_json(record: dict[str, Any]) -> None:
-    click.echo(json.dumps(record, default=lambda array: array.tolist()))
+    sys.stdout.write(_JSON.encode(record) + "\n")
+    sys.stdout.flush()
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> None:

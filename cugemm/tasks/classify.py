@@ -1,7 +1,8 @@
 """From a classifier's output to its best classes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -94,12 +95,23 @@ class ClassFinder(NamedTuple):
         source: PictureSource | None = None,
     ) -> Classification:
         """`output` is one sample's, and `size` the picture's (height, width)."""
-        values = np.array(output, np.float32).ravel()
+        return self.find_each(np.reshape(output, (1, -1)), [size], [source])[0]
+
+    def find_each(
+        self,
+        outputs: np.ndarray,
+        sizes: Sequence[tuple[int, ...] | None] = (),
+        sources: Sequence[PictureSource | None] = (),
+    ) -> list[Classification]:
+        """Likewise for a batch. Sensor windows have no sizes and no sources."""
+        values = np.array(outputs, np.float32).reshape(len(outputs), -1)
         probabilities = values if self.takes_probabilities else softmax(values)
         # By the output itself, since probabilities can round to the same number.
-        class_ids = (-values).argsort(kind="stable")[: self.limit].copy()
-        names = [self.class_names[class_id] for class_id in class_ids.tolist()]
-        height, width = size or (None, None)
-        return Classification(
-            class_ids, probabilities[class_ids], names, probabilities, width, height, source
-        )
+        class_ids = (-values).argsort(kind="stable")[:, : self.limit].copy()
+        scores = probabilities[np.arange(len(values))[:, None], class_ids]
+        names = [[self.class_names[at] for at in row] for row in class_ids.tolist()]
+        rows = zip_longest(class_ids, scores, names, probabilities, sizes, sources)
+        return [
+            Classification(*found, *(size[::-1] if size else (None, None)), source)
+            for *found, size, source in rows
+        ]

@@ -111,9 +111,10 @@ def score(
     if model.task == "detect":
         return _score_detections(labels, results, len(model.names))
     best, in_top = [], 0
-    for label, result in zip(labels, results, strict=True):
-        best.append(result.class_id)
-        in_top += label in result.class_ids[:5]
+    for label, result in zip(np.asarray(labels).tolist(), results, strict=True):
+        top = result.class_ids[:5].tolist()
+        best.append(top[0])
+        in_top += label in top
     confusion = Confusion.of(labels, np.array(best), len(model.names))
     metric = "top-1" if model.task == "classify" else "macro F1"
     return ClassifierScores(confusion, in_top / len(best), metric)

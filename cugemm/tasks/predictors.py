@@ -84,10 +84,7 @@ class PictureClassifier:
             canvases = [picture_canvas(model, picture) for picture in pictures]
             (output,) = program.run_pictures(canvases, request)
         finder = self._finder._replace(limit=wanted.limit) if wanted.limit else self._finder
-        return [
-            finder.find(values, picture.shape[:2], source)
-            for values, picture, source in zip(output, pictures, sources, strict=True)
-        ]
+        return finder.find_each(output, [picture.shape[:2] for picture in pictures], sources)
 
 
 def predictor_for(model: Model) -> Detector | PictureClassifier | None:
@@ -97,16 +94,10 @@ def predictor_for(model: Model) -> Detector | PictureClassifier | None:
     return PictureClassifier(model) if model.task == "classify" else None
 
 
-def run_samples(
-    model: Model, run: Callable[[list[np.ndarray]], list[np.ndarray]], samples: Samples
-) -> Iterator[list[np.ndarray]]:
-    """Each sample's outputs, with no batch axis."""
-    batch = max(1, _BATCH_VALUES // sum(math.prod(port.shape) for port in model.inputs))
-    for start in range(0, samples.count, batch):
-        read = [samples.read(index) for index in range(start, min(start + batch, samples.count))]
-        outputs = run([np.stack([each[port.name] for each in read]) for port in model.inputs])
-        ported = zip(outputs, model.outputs, strict=True)
-        yield from map(list, zip(*(x.reshape(-1, *port.shape) for x, port in ported), strict=True))
+def sample_batches(model: Model, samples: Samples) -> Iterator[list[np.ndarray]]:
+    """The model's inputs for all the samples."""
+    most = max(1, _BATCH_VALUES // sum(math.prod(port.shape) for port in model.inputs))
+    return ([batch[port.name] for port in model.inputs] for batch in samples.batches(most))
 
 
 def classify_samples(
@@ -116,4 +107,5 @@ def classify_samples(
     limit: int | None = None,
 ) -> Iterator[Classification]:
     finder = ClassFinder.of(model, limit)
-    return (finder.find(output) for (output,) in run_samples(model, run, samples))
+    for batch in sample_batches(model, samples):
+        yield from finder.find_each(run(batch)[0].reshape(len(batch[0]), -1))

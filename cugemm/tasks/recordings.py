@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from cugemm.errors import InputError
 from cugemm.graph import layers
@@ -80,10 +81,9 @@ class Windows:
             None if column is None else column[self.starts] for column in (labels, recording.groups)
         )
 
-    def __getitem__(self, index: int) -> np.ndarray:
-        start = self.starts[index]
-        window = self._values[start : start + self._layout.length]
-        return (window if self._layout.channels_last else window.T).reshape(self.shape[1:])
+    def __getitem__(self, windows: slice) -> np.ndarray:
+        cut = sliding_window_view(self._values, self._layout.length, axis=0)[self.starts[windows]]
+        return (cut.mT if self._layout.channels_last else cut).reshape(-1, *self.shape[1:])
 
 
 def as_time_steps(shape: tuple[int, ...], layout: WindowLayout) -> bool | None:

@@ -9,13 +9,15 @@ Record = dict[str, Any]
 
 
 def result_record(result: Detections | Classification) -> Record:
+    columns = zip(result.class_ids.tolist(), result.names, result.scores.tolist(), strict=True)
+    found = [
+        {"class_id": at, "name": name, "score": round(score, 6)} for at, name, score in columns
+    ]
     if isinstance(result, Classification):
-        return {"top": [each._asdict() | {"score": round(each.score, 6)} for each in result]}
-    rounded = (
-        each._asdict() | {"score": round(each.score, 6), "box": [round(at, 2) for at in each.box]}
-        for each in result
-    )
-    return {"detections": list(rounded)}
+        return {"top": found}
+    for each, box in zip(found, result.boxes.astype(float).round(2).tolist(), strict=True):
+        each["box"] = box
+    return {"detections": found}
 
 
 def yolo_text(found: Detections) -> str:

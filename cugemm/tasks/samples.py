@@ -1,4 +1,4 @@
-"""A source of any kind as a model's inputs, read one sample at a time."""
+"""A source of any kind as a model's inputs, read a few samples at a time."""
 
 import math
 import os
@@ -57,6 +57,21 @@ class Samples:
     pictures: Sequence[Path] = ()  # each sample's file, if they are pictures
     starts: Sequence[int] = ()  # each window's first time step, if they are cut from a recording
     groups: Sequence[object] = ()  # each such window's subject or file, if there are several
+    # Where that is quicker: one or more samples from the start of a slice, stacked.
+    read_stack: Callable[[slice], Sample] | None = None
+
+    def batches(self, most: int) -> Iterator[Sample]:
+        """All the samples in order, in stacks of at most that many."""
+        done = 0
+        while done < self.count:
+            batch = self._stack(slice(done, done + most))
+            done += len(next(iter(batch.values())))
+            yield batch
+
+    def _stack(self, wanted: slice) -> Sample:
+        if self.read_stack:
+            return self.read_stack(wanted)
+        return {name: values[None] for name, values in self.read(wanted.start).items()}
 
 
 def joined(parts: Sequence[Samples]) -> Samples:
@@ -70,10 +85,14 @@ def joined(parts: Sequence[Samples]) -> Samples:
         part = bisect_right(firsts, index) - 1
         return parts[part].read(index - firsts[part])
 
+    def read_stack(wanted: slice) -> Sample:
+        part = bisect_right(firsts, wanted.start) - 1
+        return parts[part]._stack(slice(wanted.start - firsts[part], wanted.stop - firsts[part]))
+
     files = [file for part in parts for file in part.files]
     pictures = [picture for part in parts for picture in part.pictures]
     groups = [each for at, part in enumerate(parts) for each in part.groups or [at] * part.count]
-    return Samples(parts[0].noun, firsts[-1], read, files, pictures, groups=groups)
+    return Samples(parts[0].noun, firsts[-1], read, files, pictures, (), groups, read_stack)
 
 
 def evenly_spread(count: int, limit: int) -> list[int]:
@@ -226,16 +245,24 @@ def array_samples(
         raise InputError(f"{name}: every input needs the same number of samples, at least one.")
     lock = Lock()
 
-    def read(index: int) -> Sample:
+    def read_stack(wanted: slice) -> Sample:
         with lock, reading(name), np.errstate(over="ignore"):
-            arrays = [stack[index].astype(np.float32, order="C") for stack in chosen]
-        if not all(np.isfinite(values).all() for values in arrays):
-            raise InputError(f"{name}: sample {index} has NaN or infinite values. Remove it.")
+            arrays = [stack[wanted].astype(np.float32, order="C") for stack in chosen]
+        for values in arrays:
+            if not (is_finite := np.isfinite(values)).all():
+                index = wanted.start + np.argwhere(~is_finite)[0, 0]
+                raise InputError(f"{name}: sample {index} has NaN or infinite values. Remove it.")
         if is_series:
             arrays = [window_input(model, arrays[0])]
-        return {port.name: x.reshape(port.shape) for port, x in zip(ports, arrays, strict=True)}
+        return {
+            port.name: x.reshape(-1, *port.shape) for port, x in zip(ports, arrays, strict=True)
+        }
 
-    return Samples("windows" if is_series else "samples", counts.pop(), read, files)
+    def read(index: int) -> Sample:
+        return {key: values[0] for key, values in read_stack(slice(index, index + 1)).items()}
+
+    noun = "windows" if is_series else "samples"
+    return Samples(noun, counts.pop(), read, files, read_stack=read_stack)
 
 
 def picture_samples(pictures: Sequence[Path], model: Model, source: Path) -> Samples:

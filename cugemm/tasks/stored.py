@@ -28,18 +28,19 @@ class StoredArray:
         ):
             raise EOFError
 
-    def __getitem__(self, index: int) -> np.ndarray:
-        size = math.prod(self.shape[1:])
+    def __getitem__(self, samples: slice) -> np.ndarray:
+        count, size = self.shape[0], math.prod(self.shape[1:])
+        first, end, _ = samples.indices(count)
         if not self._fortran_order:
-            return self._values(index * size, size).reshape(self.shape[1:])
+            return self._values(first * size, (end - first) * size).reshape(-1, *self.shape[1:])
         # Here a sample is every n-th value of the file.
-        count = self.shape[0]
         step = max(1, 2**22 // count)
-        pieces = [
-            self._values(start * count, min(step, size - start) * count)[index::count].copy()
+        pieces = (
+            self._values(start * count, min(step, size - start) * count).reshape(-1, count)
             for start in range(0, size, step)
-        ]
-        return np.concatenate(pieces).reshape(self.shape[1:], order="F")
+        )
+        columns = np.concatenate([piece[:, samples].copy() for piece in pieces])
+        return columns.reshape(*self.shape[:0:-1], -1).T
 
     def whole(self) -> np.ndarray:
         if math.prod(self.shape) * max(4, self.dtype.itemsize) > 4 * MAX_TENSOR_ELEMENTS:

@@ -4,15 +4,18 @@ import csv
 import math
 import re
 from array import array
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain, count, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from cugemm.errors import InputError
 from cugemm.tasks.recordings import GROUP_KEYS, Recording
-from cugemm.tasks.text import lines_of, plain
+from cugemm.tasks.text import blocks_of, lines_in, plain
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 
@@ -22,6 +25,7 @@ _CLOCK_TITLE = re.compile(
     r"|t|ts|id|idx|index|sample|unnamed: ?\d+|(time|date|datetime|time ?stamp|seconds|millis)\b.*"
 )
 _MAY_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_COMMENT = re.compile(r"^#([^\S\n].*)?$", re.MULTILINE)
 _LARGEST = float(np.finfo(np.float32).max)
 _LINES_JUDGED = 20
 _TITLES_SHOWN = 12
@@ -30,59 +34,112 @@ _Row = tuple[int, list[str]]
 """A line's number and its cells."""
 
 
-def read_table(path: Path, channels: int, columns: Sequence[str] | None = None) -> Recording:
-    """`columns` names the channels by title, or by number from 1."""
+class _Columns(NamedTuple):
+    """What a table's columns hold, by their numbers from 0."""
+
+    titles: list[str]  # as written, or their numbers from 1
+    channels: list[int]
+    label: int | None
+    group: int | None
+
+    @property
+    def texts(self) -> list[int]:
+        return [at for at in (self.label, self.group) if at is not None]
+
+    def recording(self, values: np.ndarray, texts: Mapping[int, np.ndarray]) -> Recording:
+        labels, groups = (None if at is None else texts[at] for at in (self.label, self.group))
+        return Recording(values.reshape(-1, len(self.channels)), labels, groups)
+
+
+def read_table(path: Path, channels: int, names: Sequence[str] | None = None) -> Recording:
+    """`names` chooses the channels by title, or by number from 1."""
     delimiter, rows = _rows(path)
-    if (first := next(rows, None)) is None:
+    if not (start := list(islice(rows, 2))):
         raise InputError(f"{path}: the file has no rows. {_ADVICE}")
-    ahead = list(islice(rows, 1))
-    has_titles = _is_header(first[1], ahead[0][1] if ahead else [])
-    cells = first[1] if has_titles else [str(at + 1) for at in range(len(first[1]))]
-    while has_titles and not cells[-1]:
-        cells.pop()
+    first_line, first = start[0]
+    has_titles = _is_header(first, start[1][1] if start[1:] else [])
+    columns = _columns(path, first, has_titles, channels, names)
+    if start[has_titles:]:
+        with suppress(ValueError):
+            lines = islice(_lines(path), first_line - 1 + has_titles, None)
+            return _read_regular(lines, delimiter, columns)
+    # The header is left out wherever it stands, since joined files repeat it.
+    header = columns.titles if has_titles else None
+    data = (row for row in chain(start, rows) if row[1][: len(columns.titles)] != header)
+    return _read_cells(path, data, delimiter, columns)
+
+
+def _columns(
+    path: Path, first: list[str], has_titles: bool, channels: int, names: Sequence[str] | None
+) -> _Columns:
+    width = max(at for at, cell in enumerate(first, start=1) if cell)
+    cells = first[:width] if has_titles else [str(at + 1) for at in range(width)]
     titles = [_title(cell) for cell in cells]
     label, group = (_first(titles, keys) for keys in (_LABEL_TITLES, GROUP_KEYS))
-    if has_titles:
-        chosen = [at for at, title in enumerate(titles) if not _is_description(title)]
-        # A `y` is an axis, unless it is one column too many and there is no `x`.
-        has_x = any(re.match(r"x\b", title) for title in titles)
-        if label is None and "y" in titles and len(chosen) > channels and not has_x:
-            chosen.remove(label := titles.index("y"))
-    else:
-        chosen = [at for at, cell in enumerate(first[1]) if any(first[1][at:])]
-        cells = cells[: len(chosen)]
-    if columns and (has_titles or len(chosen) != channels):
-        chosen = [_column(path, name, titles[: len(cells)], cells) for name in columns]
+    chosen = [at for at, title in enumerate(titles) if not _is_description(title)]
+    # A `y` is an axis, unless it is one column too many and there is no `x`.
+    has_x = any(re.match(r"x\b", title) for title in titles)
+    if label is None and "y" in titles and len(chosen) > channels and not has_x:
+        chosen.remove(label := titles.index("y"))
+    if names and (has_titles or len(chosen) != channels):
+        chosen = [_column(path, name, titles, cells) for name in names]
     if len(chosen) != channels:
         raise InputError(
             f"{path}: the model takes {channels} channel{'s' * (channels > 1)}, but there are "
             f"{len(chosen)} columns of values ({_listed([cells[at] for at in chosen])}). Write a "
             "row for each time step, or choose the channels in order with --columns."
         )
+    return _Columns(cells, chosen, label, group)
 
-    numbers = _Numbers(path, cells, delimiter)
-    texts: dict[int, list[str]] = {at: [] for at in (label, group) if at is not None}
+
+def _read_regular(lines: Iterable[str], delimiter: str, columns: _Columns) -> Recording:
+    """NumPy is ten times as quick as `_read_cells`. A ValueError leaves the table to that."""
+    if set(columns.texts) & set(columns.channels):
+        raise ValueError("a column is read both as text and as numbers")
+    codes: defaultdict[str, int] = defaultdict(count().__next__)
+    kinds = dict.fromkeys(columns.channels, "f4") | dict.fromkeys(columns.texts, "i4")
+    table = np.loadtxt(
+        lines,
+        [(str(at), kinds.get(at, "U1")) for at in range(len(columns.titles))],
+        comments=None,
+        delimiter=delimiter.strip(" ") or None,
+        converters=dict.fromkeys(columns.texts, codes.__getitem__),
+        ndmin=1,
+    )
+    values = np.stack([table[str(at)] for at in columns.channels], axis=1)
+    if not np.isfinite(values).all():
+        raise ValueError("a value is not finite")
+    cells = (next(csv.reader([text], delimiter=delimiter, skipinitialspace=True)) for text in codes)
+    words = np.array(["".join(each).strip() for each in cells], str)
+    return columns.recording(values, {at: words[table[str(at)]] for at in columns.texts})
+
+
+def _read_cells(path: Path, rows: Iterable[_Row], delimiter: str, columns: _Columns) -> Recording:
+    numbers, width = _Numbers(path, columns.titles, delimiter), len(columns.titles)
+    texts: dict[int, list[str]] = {at: [] for at in columns.texts}
     once: dict[str, str] = {}  # so that a million rows share their few labels
-    for number, row in chain([] if has_titles else [first], ahead, rows):
-        if has_titles and row[: len(cells)] == cells:  # Joined files repeat their header.
-            continue
-        if any(row[len(cells) :]):
+    for number, row in rows:
+        if any(row[width:]):
             raise InputError(
-                f"{path}, line {number}: {len(row)} cells, but the first row has {len(cells)}. "
+                f"{path}, line {number}: {len(row)} cells, but the first row has {width}. "
                 "Put cells that hold the separator in quotes."
             )
-        row += [""] * (len(cells) - len(row))
-        numbers.add(number, row, chosen)
+        row += [""] * (width - len(row))
+        numbers.add(number, row, columns.channels)
         for at, column in texts.items():
             column.append(once.setdefault(row[at], row[at]))
-    labels, groups = (None if at is None else np.array(texts[at], str) for at in (label, group))
-    return Recording(numbers.values().reshape(-1, channels), labels, groups)
+    return columns.recording(numbers.values(), {at: np.array(x, str) for at, x in texts.items()})
+
+
+def _lines(path: Path) -> Iterator[str]:
+    """A comment stays as an empty line, so that it is counted."""
+    blocks = map(plain, blocks_of(path, _ADVICE))
+    return lines_in(_COMMENT.sub("", block) if "#" in block else block for block in blocks)
 
 
 def _rows(path: Path) -> tuple[str, Iterator[_Row]]:
     """The separator, and the rows that are not empty."""
-    # A comment stays as an empty line, so that the reader counts it.
-    lines = ("" if re.match(r"#\s", line) else plain(line) for line in lines_of(path, _ADVICE))
+    lines = _lines(path)
     start = list(islice(lines, _LINES_JUDGED))
     if start and (stated := re.fullmatch(r'"?sep=(.)"?\s*', start[0], re.IGNORECASE)):
         start[0], delimiter = "", stated[1]

@@ -3,7 +3,8 @@
 import codecs
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 from cugemm.errors import InputError
@@ -12,9 +13,10 @@ MAX_YAML_BYTES = 2**20
 MAX_YAML_DEPTH = 64
 MAX_LINE_CHARACTERS = 2**20
 
+_BLOCK_CHARACTERS = 2**16
 _WINDOWS_LETTERS = "cugemm.windows-1252"
 # What editors and web pages put in place of plain spaces and signs, and marks that joining leaves.
-_PLAIN = str.maketrans("\xa0\u2212", " -", "\ufeff\u200b\x1a")
+_PLAIN = str.maketrans("\xa0\u2212", " -", "\u200b\x1a")
 _CURLY_QUOTES = re.compile(
     r"(?<![^\s\[{,:])([\u2018\u201c])([^\u2018\u201c]*?)[\u2019\u201d](?![^\s\]},:])"
 )
@@ -30,20 +32,27 @@ def _as_windows_letters(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error(_WINDOWS_LETTERS, _as_windows_letters)
 
 
-def lines_of(path: Path, advice: str) -> Iterator[str]:
-    """Each line with its end, from UTF-8, UTF-16 with a byte order mark, or Windows-1252."""
+def blocks_of(path: Path, advice: str) -> Iterator[str]:
+    """Runs of whole lines, from UTF-8, UTF-16 with a byte order mark, or Windows-1252."""
     try:
         with path.open("rb") as file:
             is_wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
             with io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8", _WINDOWS_LETTERS) as text:
-                while line := text.readline(MAX_LINE_CHARACTERS + 1):
-                    if "\0" in line:
+                while block := text.read(_BLOCK_CHARACTERS):
+                    last_start = block.rfind("\n") + 1
+                    block += text.readline(MAX_LINE_CHARACTERS + 1)
+                    if "\0" in block:
                         raise InputError(f"{path}: not a text file. {advice}")
-                    if len(line) > MAX_LINE_CHARACTERS:
+                    if len(block) - last_start > MAX_LINE_CHARACTERS:
                         raise InputError(f"{path}: a line is past the 1 MiB limit. {advice}")
-                    yield line.lstrip("\ufeff").rstrip("\x1a")
+                    yield block.replace("\ufeff", "").rstrip("\x1a")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. {advice}") from None
+
+
+def lines_in(blocks: Iterable[str]) -> Iterator[str]:
+    """Each line with its end."""
+    return chain.from_iterable(map(io.StringIO, blocks))
 
 
 def plain(text: str) -> str:
@@ -52,7 +61,8 @@ def plain(text: str) -> str:
 
 def text_lines(path: Path, *, comments: bool = True) -> Iterator[tuple[int, str]]:
     """The lines that say something, with their numbers."""
-    for number, line in enumerate(lines_of(path, "Give a readable text file."), start=1):
+    lines = lines_in(blocks_of(path, "Give a readable text file."))
+    for number, line in enumerate(lines, start=1):
         if (line := line.strip()) and not (comments and line.startswith("#")):
             yield number, line
 
@@ -63,7 +73,7 @@ def yaml_text(path: Path, advice: str) -> str:
     Those are tabs, curly quotes, and backslashes between double quotes.
     """
     lines, size_bytes, depth = [], 0, 0
-    for line in lines_of(path, advice):
+    for line in lines_in(blocks_of(path, advice)):
         if (size_bytes := size_bytes + len(line.encode())) > MAX_YAML_BYTES:
             raise InputError(f"{path}: larger than the 1 MiB limit for YAML. {advice}")
         # PyYAML's time grows with the square of the depth.
