@@ -26,6 +26,7 @@ _COMMANDS = {
     "compare": "compare",
     "selftest": "selftest",
     "sweep": "sweep",
+    "bench": "bench",
     "doctor": "doctor",
 }
 _SETTINGS: dict[str, Any] = {"help_option_names": ["-h", "--help"], "max_content_width": 100}

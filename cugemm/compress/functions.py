@@ -45,7 +45,7 @@ def _activate(layer: layers.Arithmetic, x: Tensor) -> Tensor:
         case Activation.NONE:
             return x
         case Activation.RELU:
-            return x.relu()
+            return functional.relu(x)
         case Activation.SILU:
             return functional.silu(x)
         case Activation.HARD_SWISH:
@@ -81,7 +81,7 @@ def _padding(x: Tensor, window: Window) -> tuple[int, int, int, int]:
     return (before[1], across - before[1], before[0], down - before[0])
 
 
-def _padded(x: Tensor, window: Window, fill: float, most: int) -> tuple[Tensor, tuple[int, int]]:
+def padded(x: Tensor, window: Window, fill: float, most: int) -> tuple[Tensor, tuple[int, int]]:
     """The map and the padding left to do, as torch pads both sides alike without a copy."""
     left, right, top, bottom = pads = _padding(x, window)
     is_even = 0 <= top - bottom < window.stride[0] and 0 <= left - right < window.stride[1]
@@ -92,7 +92,7 @@ def _padded(x: Tensor, window: Window, fill: float, most: int) -> tuple[Tensor, 
 
 def convolve(layer: layers.Conv, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
     window = layer.window
-    x, pads = _padded(x, window, 0, max(x.shape[2:]))
+    x, pads = padded(x, window, 0, max(x.shape[2:]))
     return functional.conv2d(x, weights, bias, window.stride, pads, window.dilation, layer.groups)
 
 
@@ -103,7 +103,7 @@ def rescale(layer: layers.Rescale, x: Tensor, residual: Tensor | None = None) ->
 
 
 def max_pool(layer: layers.MaxPool, x: Tensor) -> Tensor:
-    x, pads = _padded(x, layer.window, -np.inf, min(layer.window.kernel) // 2)
+    x, pads = padded(x, layer.window, -np.inf, min(layer.window.kernel) // 2)
     return functional.max_pool2d(x, layer.window.kernel, layer.window.stride, pads)
 
 
