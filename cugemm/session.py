@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, Self, overload
 import numpy as np
 
 from cugemm.errors import InputError
-from cugemm.graph.importer import PortForm
 from cugemm.graph.model import Model, load_model
-from cugemm.graph.task import cautions
+from cugemm.graph.ports import PortForm
+from cugemm.graph.preprocessing import cautions
 from cugemm.plan import FLOAT32
 from cugemm.runtime.backends import Engine, is_cuda, open_engine
 from cugemm.runtime.program import Profile, Program

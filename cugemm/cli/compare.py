@@ -24,7 +24,7 @@ from cugemm.compare.tables import ADVICE, ERRORS_EXPLAINED, difference_table, er
 from cugemm.errors import InputError
 from cugemm.files import atomic_write
 from cugemm.graph.model import Model, load_model
-from cugemm.graph.task import describe_input
+from cugemm.graph.preprocessing import describe_input
 from cugemm.quantize.verdict import affordable_samples, agreement_rows
 from cugemm.runtime.backends import FLOAT_KERNELS, KERNELS
 from cugemm.session import Session

@@ -10,7 +10,7 @@ from cugemm.cli.options import PATH, preprocessing_options
 from cugemm.cli.terminal import notice
 from cugemm.compress.settings import DEFAULT_ALPHA, DEFAULT_TEMPERATURE
 from cugemm.graph.model import load_model
-from cugemm.graph.task import describe_input
+from cugemm.graph.preprocessing import describe_input
 from cugemm.tasks.overrides import override
 
 

@@ -12,7 +12,7 @@ from cugemm.cli.terminal import notice
 from cugemm.compress.classes import names_of_data, with_classes
 from cugemm.errors import ClassesError, InputError
 from cugemm.graph.model import load_model
-from cugemm.graph.task import describe_input
+from cugemm.graph.preprocessing import describe_input
 from cugemm.tasks.overrides import override
 
 _RATE_FOR_NEW_CLASSES = 5e-4

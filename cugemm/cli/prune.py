@@ -17,7 +17,7 @@ from cugemm.compress.pruning import PruningWatcher, check_prunable, remove_check
 from cugemm.compress.pruning import prune as prune_model
 from cugemm.errors import InputError
 from cugemm.graph.model import Model, load_model
-from cugemm.graph.task import describe_input
+from cugemm.graph.preprocessing import describe_input
 from cugemm.tasks.overrides import override
 
 _LEAST_SPEED_UP = 1.05  # Less is within the timing's noise.

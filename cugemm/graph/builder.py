@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from cugemm.graph.nodes import Node
 
-Declared = Mapping[str, Sequence[int | str]]
+PortShapes = Mapping[str, Sequence[int | str]]
 """Ports by name; a string is a dynamic axis."""
 
 
@@ -71,15 +71,15 @@ class Builder:
 
     def model(
         self,
-        inputs: Declared,
-        outputs: Declared,
+        inputs: PortShapes,
+        outputs: PortShapes,
         metadata: Mapping[str, str],
         dtypes: Mapping[str, np.dtype] | None = None,
     ) -> onnx.ModelProto:
         """Ports are float32, unless `dtypes` names them."""
         types = {name: helper.np_dtype_to_tensor_dtype(x) for name, x in (dtypes or {}).items()}
 
-        def ports(declared: Declared) -> list[onnx.ValueInfoProto]:
+        def ports(declared: PortShapes) -> list[onnx.ValueInfoProto]:
             return [
                 helper.make_tensor_value_info(name, types.get(name, TensorProto.FLOAT), shape)
                 for name, shape in declared.items()

@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper, shape_inference, version_converter
 
 from cugemm.errors import InputError, ModelError
 from cugemm.graph.builder import Builder
-from cugemm.graph.layers import Fallback, Operand
+from cugemm.graph.layers import Fallback, TensorType
 
 _FIRST_TRUSTED_OPSET = 17
 _EVALUATORS: WeakKeyDictionary[Fallback, Any] = WeakKeyDictionary()
@@ -20,17 +20,17 @@ def one_node_model(
     op: str,
     opset: int,
     attributes: Mapping[str, Any],
-    operands: Sequence[Operand | np.ndarray | None],
+    operands: Sequence[TensorType | np.ndarray | None],
     output_count: int,
 ) -> onnx.ModelProto:
-    """A model whose inputs are the Operands, and whose outputs have no declared type."""
+    """A model whose inputs are the TensorTypes, and whose outputs have no declared type."""
     names = ["" if x is None else f"input{index}" for index, x in enumerate(operands)]
     outputs = [f"output{index}" for index in range(output_count)]
     builder = Builder(opset)
     builder.add_many(op, op, names, outputs, **attributes)
     proto = builder.model({}, {}, {})
     for name, x in zip(names, operands, strict=True):
-        if isinstance(x, Operand):
+        if isinstance(x, TensorType):
             element = helper.np_dtype_to_tensor_dtype(x.dtype)
             proto.graph.input.append(helper.make_tensor_value_info(name, element, x.shape))
         elif x is not None:
@@ -72,7 +72,7 @@ def fallback(layer: Fallback, *inputs: np.ndarray) -> np.ndarray:
     if layer not in _EVALUATORS:
         _EVALUATORS[layer] = reference_evaluator(model_of(layer))
     evaluator = _EVALUATORS[layer]
-    operands = [x for x in layer.operands if isinstance(x, Operand)]
+    operands = [x for x in layer.operands if isinstance(x, TensorType)]
     with np.errstate(all="ignore"):
         arrays = [
             x.reshape(to.shape).astype(to.dtype) for x, to in zip(inputs, operands, strict=True)

@@ -19,6 +19,7 @@ def _does_nothing(layer: Rescale) -> bool:
 
 
 def _scaled(first: Layer, scale: np.ndarray, bias: np.ndarray) -> Layer | None:
+    """`first * scale + bias` as one layer, if that can be."""
     if isinstance(first, layers.Input):
         if first.scale is not None and first.bias is not None:
             scale, bias = first.scale * scale, first.bias * scale + bias
@@ -104,6 +105,7 @@ class _Pass:
         self._producers: dict[str, Layer] = {}
 
     def _absorbed(self, name: str, layer: Rescale, grid: Grid | None) -> Layer | None:
+        """The maker of `name`, changed to do `layer` too, whose result is on `grid`."""
         first, own_grid = self._producers[name], self._grids.get(name)
         if self._uses[name] > 1 or not first.makes_map:
             return None
@@ -130,6 +132,7 @@ class _Pass:
         return layer
 
     def _is_spare(self, layer: Layer) -> bool:
+        """Whether its readers can read its input instead."""
         return (
             isinstance(layer, Rescale)
             and _does_nothing(layer)
@@ -138,14 +141,15 @@ class _Pass:
         )
 
     def run(self, only_roundings: bool) -> Network:
-        same: dict[str, str] = {}
+        same: dict[str, str] = {}  # the input of each spare layer, by its output
         for layer in self._needed:
             if not same.keys().isdisjoint(layer.inputs):
                 layer = replace(layer, inputs=tuple(same.get(name, name) for name in layer.inputs))
             if isinstance(layer, Rescale):
                 if not only_roundings or _does_nothing(layer):
                     layer = self._fused(layer)
-                if isinstance(layer, Rescale) and _does_nothing(layer):  # as 6 and a sixth do
+                # Merged factors can cancel out, as 6 and 1/6 do in a spelled-out hard-swish.
+                if isinstance(layer, Rescale) and _does_nothing(layer):
                     layer = self._fused(layer)
             elif isinstance(layer, layers.Move):  # values that are only moved stay on their grid
                 found = {self._grids.get(name) for name in layer.inputs}

@@ -37,6 +37,7 @@ def _is_smooth(layer: Layer) -> bool:
 
 
 def _rounds(layer: Layer, grids: Mapping[str, Grid]) -> bool:
+    """Moving values within one grid does not."""
     if (grid := grids.get(layer.output)) is None:
         return isinstance(layer, layers.Round)
     return not isinstance(layer, layers.Move) or any(grids.get(x) != grid for x in layer.inputs)
@@ -109,23 +110,24 @@ def _yolov5(name: str, trial: _Trial) -> AnchorHead | None:
 
 
 def _try_out(network: Network, result: str, shapes: Mapping[str, Shape]) -> _Trial | None:
+    """Runs what follows the last convolutions, if a trial can tell what that computes."""
     convs = {layer.output: layer for layer in network.layers if isinstance(layer, layers.Conv)}
     tail = in_order({x.output: x for x in network.layers if x.output not in convs}, [result])
     last = [
         convs[name] for name in dict.fromkeys(n for x in tail for n in x.inputs) if name in convs
     ]
     strides = layers.strides(network.layers)
-    whole = {conv.output: int(strides[conv.output][0]) for conv in last}
+    whole_strides = {conv.output: int(strides[conv.output][0]) for conv in last}
     if not (
         last
         and all(map(_is_smooth, tail))
         and all(conv.activation in _SMOOTH_ACTIVATIONS for conv in last)
         and not any(conv.has_residual and not network.grids for conv in last)
         and all(conv.gain is None for conv in last)
-        and all(strides[name] == (stride, stride) for name, stride in whole.items())
+        and all(strides[name] == (stride, stride) for name, stride in whole_strides.items())
     ):
         return None
-    logits = {name: random_values(shapes[name], 6, seed) for seed, name in enumerate(whole)}
+    logits = {name: random_values(shapes[name], 6, seed) for seed, name in enumerate(whole_strides)}
     for values in logits.values():
         values[:, 0, 0] = 0
     given = {conv.output: activate(conv, logits[conv.output]) for conv in last}
@@ -133,7 +135,9 @@ def _try_out(network: Network, result: str, shapes: Mapping[str, Shape]) -> _Tri
     is_rounded = any(_rounds(layer, network.grids) for layer in tail) or any(
         conv.activation and conv.output in network.grids for conv in last
     )
-    return _Trial(logits, output, whole, is_rounded or any(conv.has_residual for conv in last))
+    return _Trial(
+        logits, output, whole_strides, is_rounded or any(conv.has_residual for conv in last)
+    )
 
 
 def with_head(network: Network, shapes: Mapping[str, Shape]) -> Network:

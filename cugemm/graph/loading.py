@@ -9,10 +9,10 @@ from cugemm.errors import ModelError
 from cugemm.graph import layers, ports
 from cugemm.graph.fusion import fuse
 from cugemm.graph.head import with_head
-from cugemm.graph.importer import BatchError, MisfitError, PortForm, import_network
 from cugemm.graph.layers import Network, Order, Shape
-from cugemm.graph.nodes import Graph, with_branches
-from cugemm.graph.operators import SHAPE_READERS
+from cugemm.graph.nodes import SHAPE_READERS, Graph, with_branches
+from cugemm.graph.ports import PortForm
+from cugemm.graph.reading.importer import BatchError, MisfitError, import_network
 from cugemm.plan import Pair
 
 _CLASSIFIER_SIDE, _PICTURE_SIDE, _WINDOW_LENGTH = 224, 640, 128
@@ -34,7 +34,7 @@ def _arrays(layer: layers.Layer) -> list[np.ndarray]:
     return [value for value in vars(layer).values() if isinstance(value, np.ndarray)]
 
 
-def _numbers(network: Network) -> set[bytes]:
+def _factors(network: Network) -> set[bytes]:
     """Enough of the layers' factors to tell whether a Shape node reached them."""
     kinds = layers.Rescale | layers.Constant
     found = (x for layer in network.layers if isinstance(layer, kinds) for x in _arrays(layer))
@@ -46,20 +46,21 @@ def _for_any_batch(
 ) -> tuple[Network, dict[str, PortForm]]:
     """Samples run one by one, so the file is read for two to see that they never meet."""
     try:
-        for_two = import_network(graph, 2, inputs)
+        for_two, forms = import_network(graph, 2, inputs)
     except BatchError:
         raise
     except ModelError:  # the file only claims to take any batch
         return import_network(graph, 1, inputs)
-    has_fallback = any(isinstance(layer, layers.Fallback) for layer in for_two[0].layers)
-    if not has_fallback and not any(
-        node.op in SHAPE_READERS for node in with_branches(graph.nodes)
-    ):
-        return for_two
-    for_one = import_network(graph, 1, inputs)
-    if _numbers(for_one[0]) != _numbers(for_two[0]):
-        raise BatchError("what it computes changes with the batch. Export it with a fixed batch.")
-    return for_one if has_fallback else for_two
+    has_fallback = any(isinstance(layer, layers.Fallback) for layer in for_two.layers)
+    if has_fallback or any(node.op in SHAPE_READERS for node in with_branches(graph.nodes)):
+        for_one, forms_for_one = import_network(graph, 1, inputs)
+        if _factors(for_one) != _factors(for_two):
+            raise BatchError(
+                "what it computes changes with the batch. Export it with a fixed batch."
+            )
+        if has_fallback:  # its constants may hold the batch size
+            return for_one, forms_for_one
+    return for_two, forms
 
 
 def _check_numbers(network: Network) -> None:
@@ -102,7 +103,7 @@ def _is_classifier(reading: Reading) -> bool:
 
 def read(graph: Graph, size: Pair | None) -> Reading:
     """At the file's own size. Where that is dynamic: at `size`, or else at a usual one."""
-    ports.fixed_batch(graph)
+    ports.fixed_batch(graph)  # refuses inputs that have no batch axis
     orders = {name: ports.order_of(graph, name) for name in graph.inputs}
 
     def at(size: Shape) -> Reading:
@@ -118,6 +119,7 @@ def read(graph: Graph, size: Pair | None) -> Reading:
             readings.append(at((side, side)))
         except MisfitError as error:
             errors.append(error)
+        # What fits the classifier's size but is none goes on to the next size.
         if readings and (side != _CLASSIFIER_SIDE or _is_classifier(readings[0])):
             return readings[-1]
     raise ModelError(f"{errors[0]} If it needs a certain size, export it with that size fixed.")

@@ -3,9 +3,9 @@
 import ast
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,7 +18,17 @@ MAX_ENTRY_CHARACTERS = 2**20
 RESIZES = ("letterbox", "crop", "stretch", "none")
 CHANNELS = ("RGB", "BGR", "gray", "sensors")
 
-_UNPARSABLE = (ValueError, TypeError, LookupError, SyntaxError, RecursionError, MemoryError)
+_UNPARSABLE = (
+    ValueError,
+    TypeError,
+    LookupError,
+    SyntaxError,
+    OverflowError,
+    RecursionError,
+    MemoryError,
+)
+
+Parsed = TypeVar("Parsed")
 
 
 @dataclass(frozen=True)
@@ -48,27 +58,31 @@ class Metadata:
     preprocessing: Preprocessing | None  # None if inputs are used as they come
     provenance: Mapping[str, Any]
     entries: Mapping[str, str]  # everything in the file, such as its licence
-    task: str = "raw"  # detect, classify, series or raw; `task.describe` reads it off the network
+    task: str = "raw"  # detect, classify, series or raw; `task.task_of` reads it off the network
     hop: int | None = None  # time steps from one window of a recording to the next
     columns: tuple[str, ...] | None = None  # of a CSV file, one for each channel
 
 
-def _unreadable(key: str) -> ModelError:
-    return ModelError(f"its metadata entry {key!r} cannot be read. Export the model again.")
-
-
-def _literal(entries: Mapping[str, str], key: str) -> Any:
+def _literal(text: str) -> Any:
     """Ours are JSON; Ultralytics writes Python literals."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return ast.literal_eval(text)
+
+
+def _entry(entries: Mapping[str, str], key: str, convert: Callable[[Any], Parsed]) -> Parsed | None:
+    """None if there is no such entry. `convert` raises one of _UNPARSABLE on a wrong one."""
     text = entries.get(key, "null")
     if len(text) > MAX_ENTRY_CHARACTERS:
         raise ModelError(f"its metadata entry {key!r} is over the limit of 1 MiB. Remove it.")
     try:
-        try:
-            return json.loads(text)
-        except ValueError:
-            return ast.literal_eval(text)
+        value = _literal(text)
+        return None if value is None else convert(value)
     except _UNPARSABLE as error:
-        raise _unreadable(key) from error
+        raise ModelError(
+            f"its metadata entry {key!r} cannot be read. Export the model again."
+        ) from error
 
 
 def _names(names: Any) -> tuple[str, ...] | None:
@@ -82,9 +96,7 @@ def _names(names: Any) -> tuple[str, ...] | None:
     return tuple(map(str, names))
 
 
-def _size(size: Any) -> Pair | None:
-    if size is None:
-        return None
+def _size(size: Any) -> Pair:
     height, width = (size, size) if isinstance(size, int) else size
     if not (isinstance(height, int) and isinstance(width, int) and min(height, width) > 0):
         raise ValueError
@@ -110,28 +122,26 @@ def _preprocessing(stored: Any) -> Preprocessing | None:
     return Preprocessing(mean, std, resize, channels, crop_share)
 
 
+def _ours(stored: Any, entries: Mapping[str, str]) -> Metadata:
+    if int(stored["format"]) > FORMAT_VERSION:
+        raise ModelError(
+            f"it has format version {int(stored['format'])}, and this cugemm reads up to "
+            f"{FORMAT_VERSION}. Upgrade cugemm, or quantize the float model again."
+        )
+    preprocessing = _preprocessing(stored["preprocessing"])
+    names, provenance = _names(stored["names"]), dict(stored["provenance"])
+    hop, columns = stored.get("hop"), _names(stored.get("columns"))
+    if not (hop is None or (isinstance(hop, int) and 0 < hop < 2**31)):
+        raise ValueError
+    return Metadata(names, None, preprocessing, provenance, entries, hop=hop, columns=columns)
+
+
 def parse(entries: Mapping[str, str]) -> Metadata:
-    key = KEY
-    try:
-        ours = _literal(entries, key)
-        if ours is None:
-            key = "names"
-            names = _names(_literal(entries, key))
-            key = "imgsz"
-            return Metadata(names, _size(_literal(entries, key)), None, {}, entries)
-        if int(ours["format"]) > FORMAT_VERSION:
-            raise ModelError(
-                f"it has format version {int(ours['format'])}, and this cugemm reads up to "
-                f"{FORMAT_VERSION}. Upgrade cugemm, or quantize the float model again."
-            )
-        preprocessing = _preprocessing(ours["preprocessing"])
-        names, provenance = _names(ours["names"]), dict(ours["provenance"])
-        hop, columns = ours.get("hop"), _names(ours.get("columns"))
-        if not (hop is None or (isinstance(hop, int) and 0 < hop < 2**31)):
-            raise ValueError
-        return Metadata(names, None, preprocessing, provenance, entries, hop=hop, columns=columns)
-    except (*_UNPARSABLE, OverflowError) as error:
-        raise _unreadable(key) from error
+    """From our own entry, or else from those that Ultralytics writes."""
+    if ours := _entry(entries, KEY, lambda stored: _ours(stored, entries)):
+        return ours
+    names, size = _entry(entries, "names", _names), _entry(entries, "imgsz", _size)
+    return Metadata(names, size, None, {}, entries)
 
 
 def _stored(preprocessing: Preprocessing) -> dict[str, Any]:

@@ -11,14 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from cugemm.errors import InputError, ModelError
-from cugemm.graph import layers, loading, metadata
-from cugemm.graph.importer import PortForm
+from cugemm.graph import layers, loading, metadata, preprocessing
 from cugemm.graph.layers import Network, Shape, ShapeError
 from cugemm.graph.metadata import Metadata
 from cugemm.graph.onnx_file import read_graph
-from cugemm.graph.ports import spatial_axes
-from cugemm.graph.task import class_count, describe, picture_layout
-from cugemm.plan import Port
+from cugemm.graph.ports import PortForm, spatial_axes
+from cugemm.graph.task import class_count, picture_layout, task_of
+from cugemm.plan import Port, round_up
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +86,7 @@ class Model:
         inputs = (layer for layer in self.network.layers if isinstance(layer, layers.Input))
         return spatial_axes(next(x.order for x in inputs if x.name == port.name), len(port.shape))
 
-    def _size(self, shapes: Sequence[Shape]) -> str:
+    def _size_text(self, shapes: Sequence[Shape]) -> str:
         sizes = (
             "x".join(str(shape[axis]) for axis in self._spatial_axes(port))
             for port, shape in zip(self.inputs, shapes, strict=True)
@@ -155,7 +154,8 @@ class Model:
         return shapes
 
     def _misfit(self, given: Mapping[str, Shape], reason: object) -> InputError:
-        wanted, own = (self._size(x) for x in ([*given.values()], [p.shape for p in self.inputs]))
+        wanted = self._size_text([*given.values()])
+        own = self._size_text([port.shape for port in self.inputs])
         return InputError(
             f"The model cannot run at {wanted}: {str(reason).rstrip('.')}. "
             f"Use another size, such as {own}."
@@ -172,9 +172,8 @@ class Model:
 
     def _check_other_shape(self, port: Port, shape: Shape) -> None:
         axes = self._spatial_axes(port)
-        words = dict(
-            zip(axes, ("height", "width") if len(axes) == 2 else ("length",), strict=False)
-        )
+        names = ("height", "width") if len(axes) == 2 else ("length",)
+        words = dict(zip(axes, names, strict=False))
         expected = [words.get(axis, side) for axis, side in enumerate(port.shape)]
         if len(shape) != len(expected) or any(
             side < 1 or (axis not in axes and side != expected[axis])
@@ -186,7 +185,7 @@ class Model:
             )
         if any(shape[axis] % self.stride for axis in axes):
             wanted = "x".join(str(shape[axis]) for axis in axes)
-            nearest = "x".join(str(-(-shape[axis] // self.stride) * self.stride) for axis in axes)
+            nearest = "x".join(str(round_up(shape[axis], self.stride)) for axis in axes)
             raise InputError(
                 f"The model cannot run at {wanted}: {' and '.join(words.values())} must be "
                 f"multiples of {self.stride}. Use {nearest}."
@@ -252,6 +251,18 @@ def _stride(network: Network, is_dynamic: bool) -> int:
     return math.lcm(*(side.numerator for pair in strides for side in pair))
 
 
+def _completed_metadata(model: Model) -> Metadata:
+    """With the task, and with preprocessing if the model takes pictures."""
+    task, names = task_of(model), model.metadata.names
+    how = preprocessing.stated_or_assumed(model, task)
+    if task != "raw" and names is not None and len(names) != class_count(model):
+        raise ModelError(
+            f"its metadata names {len(names)} classes, but it has {class_count(model)}. "
+            "Correct the `names` entry, or export the model again."
+        )
+    return replace(model.metadata, task=task, preprocessing=how)
+
+
 def _load(path: Path) -> Model:
     graph = read_graph(path)
     described = metadata.parse(graph.metadata)
@@ -265,7 +276,7 @@ def _load(path: Path) -> Model:
         reading.forms,
         reading if is_dynamic else None,
     )
-    return replace(model, metadata=describe(model))
+    return replace(model, metadata=_completed_metadata(model))
 
 
 def load_model(path: str | os.PathLike[str]) -> Model:

@@ -9,6 +9,8 @@ import numpy as np
 
 from cugemm.errors import ModelError
 
+SHAPE_READERS = ("Shape", "Size")  # the operators that read no value of their input
+
 
 @dataclass(frozen=True)
 class Declared:

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from cugemm.graph import layers
 from cugemm.graph.fallback import fallback
 from cugemm.graph.layers import Grid, Window
-from cugemm.plan import Activation
+from cugemm.plan import Activation, divide_up
 
 # A convolution works through bands of rows, so that its patches and sums stay in the cache.
 # On Zen 5, half or twice these sizes changes YOLOv8n's time by under 2%.
@@ -109,16 +109,11 @@ def _products(weights: np.ndarray, groups: int, covered: np.ndarray) -> np.ndarr
     return sums.reshape(len(weights), *covered.shape[3:])
 
 
-def linear(layer: layers.Conv, x: np.ndarray) -> np.ndarray:
-    """The convolution alone, without its bias."""
-    return _products(layer.float_weights(), layer.groups, patches(x, layer.window))
-
-
 def conv(layer: layers.Conv, x: np.ndarray, residual: np.ndarray | None = None) -> np.ndarray:
     weights, covered = layer.float_weights(), patches(x, layer.window)
     height, width = covered.shape[3:]
     widest = max(len(weights), weights[0].size * layer.groups)
-    rows = -(-max(_BAND_PIXELS, _BAND_ELEMENTS // widest) // width)
+    rows = divide_up(max(_BAND_PIXELS, _BAND_ELEMENTS // widest), width)
     if rows >= height:
         return _epilogue(layer, _products(weights, layer.groups, covered), residual)
     result = np.empty((len(weights), height, width), np.float32)

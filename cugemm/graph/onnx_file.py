@@ -103,10 +103,8 @@ def _check_size(proto: onnx.ModelProto) -> None:
     if node_count > MAX_NODES:
         raise ModelError(f"it has more than {MAX_NODES:,} nodes, the limit for a model.")
     external = filter(external_data_helper.uses_external_data, proto.graph.initializer)
-    if (
-        sum(math.prod(x.dims) * _ELEMENT_BYTES.get(x.data_type, 1) for x in external)
-        > MAX_MODEL_BYTES
-    ):
+    sizes_bytes = (math.prod(x.dims) * _ELEMENT_BYTES.get(x.data_type, 1) for x in external)
+    if sum(sizes_bytes) > MAX_MODEL_BYTES:
         raise ModelError(_TOO_MANY_WEIGHTS)
 
 
@@ -193,10 +191,10 @@ def _declared(value: onnx.ValueInfoProto) -> Declared:
     return Declared(sides, helper.tensor_dtype_to_np_dtype(element))
 
 
-def _as_needed(node: Node, read: Container[str]) -> Node:
-    """Without the optional outputs that nothing reads, such as a MaxPool's indices."""
-    is_spare = node.op in ("Dropout", "MaxPool", "LayerNormalization")
-    if is_spare and not any(name in read for name in node.outputs[1:]):
+def _without_unread_outputs(node: Node, read: Container[str]) -> Node:
+    """Such as a MaxPool's indices."""
+    has_optional_outputs = node.op in ("Dropout", "MaxPool", "LayerNormalization")
+    if has_optional_outputs and not any(name in read for name in node.outputs[1:]):
         return replace(node, outputs=node.outputs[:1])
     return node
 
@@ -235,7 +233,8 @@ def read_graph(path: Path) -> Graph:
     outputs = tuple(value.name for value in proto.graph.output)
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
     read = {*outputs, *(name for node in nodes for name in node.inputs if name)}
-    needed = [_as_needed(node, read) for node in in_order(producers_of(nodes), outputs)]
+    ordered = in_order(producers_of(nodes), outputs)
+    needed = [_without_unread_outputs(node, read) for node in ordered]
     files = (path.resolve(), *sorted(tensors.files))
     graph = Graph(needed, constants, inputs, outputs, opset, metadata, files)
     _check_names(graph, nodes)

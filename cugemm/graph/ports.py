@@ -1,20 +1,37 @@
-"""The layout and shape of a file's inputs, where the file leaves them open."""
+"""A file's inputs and outputs: their form, and the layout and shape that it leaves open."""
 
 import math
 from collections import defaultdict, deque
+from dataclasses import dataclass
+
+import numpy as np
 
 from cugemm.errors import ModelError
 from cugemm.graph.layers import MAX_TENSOR_ELEMENTS, Order, Shape
 from cugemm.graph.metadata import KEY
-from cugemm.graph.nodes import Graph, Node
-from cugemm.graph.operators import SHAPE_READERS
+from cugemm.graph.nodes import SHAPE_READERS, Graph, Node
+from cugemm.plan import FLOAT32
 
 _WINDOWS = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "BatchNormalization")
 
 
+@dataclass(frozen=True)
+class PortForm:
+    """How the file holds an input or an output, beyond the shape of one sample."""
+
+    dtype: np.dtype = FLOAT32  # float32 stands for all floats
+    has_batch_axis: bool = True  # or else samples follow one another along its first axis
+
+    def of(self, batch: np.ndarray) -> np.ndarray:
+        """Float32 samples, stacked, as the file gives them."""
+        if not self.has_batch_axis:
+            batch = batch.reshape(-1, *batch.shape[2:]) if batch.ndim > 1 else batch.squeeze()
+        return batch.astype(self.dtype, copy=False)
+
+
 def order_of(graph: Graph, name: str) -> Order:
     """From the first node that cares. A wrong guess costs a copy, and changes no value."""
-    sides = graph.inputs[name].shape
+    sides = graph.inputs[name].shape  # with the batch
     if len(sides) not in (3, 4):
         return Order.CHANNELS_FIRST if len(sides) == 2 else Order.TENSOR
     readers: dict[str, list[Node]] = defaultdict(list)

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from cugemm.graph.builder import Builder
-from cugemm.graph.head_nodes import add_head
+from cugemm.graph.export.head_nodes import add_head
 from cugemm.graph.layers import Head, Level
 from cugemm.plan import Pair
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cugemm.graph import layers
 from cugemm.graph.layers import Network
 from cugemm.graph.model import Model
-from cugemm.graph.task import describe_input
+from cugemm.graph.preprocessing import describe_input
 from cugemm.quantize.analysis import Analysis
 from cugemm.quantize.assembly import Assembly
 from cugemm.quantize.calibration import Calibration

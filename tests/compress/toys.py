@@ -5,7 +5,7 @@ import onnx
 from PIL import Image
 
 from cugemm.graph.builder import Builder
-from cugemm.graph.head_nodes import add_head
+from cugemm.graph.export.head_nodes import add_head
 from cugemm.graph.layers import AnchorHead, AnchorLevel, Head, Level
 from cugemm.graph.model import load_model
 

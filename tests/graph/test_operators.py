@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 import pytest
 
-from cugemm.graph import operators
 from cugemm.graph.builder import Builder
 from cugemm.graph.model import load_model
 from cugemm.graph.nodes import Node
+from cugemm.graph.reading import dispatch, operators
 from tests.graph.oracle import assert_faithful, kinds, onnx_runtime, parsed, refusal, saved
 
 MAP, SIGNAL, ROWS = (2, 4, 6, 8), (2, 4, 9), (2, 5)
@@ -340,6 +340,6 @@ def test_constants_fold_as_in_onnx_runtime(case):
     for name in outputs:
         proto.graph.output.add(name=name)
     node = Node(op, op, (), outputs, attributes)
-    ours = operators.evaluate(node, opset, list(builder.constants.values()))
+    ours = dispatch.evaluate(node, opset, list(builder.constants.values()))
     for found, expected in zip(ours, onnx_runtime(proto, []).values(), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-6, strict=True)

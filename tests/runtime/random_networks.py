@@ -265,7 +265,7 @@ class Builder:
         )
 
     def fallback(self, x):
-        operand = layers.Operand((1, *self.shape(x)), np.dtype(np.float32))
+        operand = layers.TensorType((1, *self.shape(x)), np.dtype(np.float32))
         y = self.add(layers.Fallback, [x], "Sin", 17, {}, (operand,), 0, 1, operand, self.shape(x))
         return self.add(layers.ToMap, [y])
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from cugemm.plan import Pair
+from cugemm.plan import Pair, divide_up
 
 Shape = tuple[int, ...]
 MAX_TENSOR_ELEMENTS = 2**29 - 1  # under 2 GiB as float32
@@ -49,7 +49,7 @@ class Window:
     def _fit(self, axis: int, size: int) -> tuple[int, int]:
         stride, before = self.stride[axis], self.pads[axis]
         if self.auto_pad != "NOTSET":
-            count = -(-size // stride)
+            count = divide_up(size, stride)
             total = max(0, (count - 1) * stride + self.reach(axis) - size)
             return count, (total + (self.auto_pad == "SAME_LOWER")) // 2
         room = size + before + self.pads[axis + 2] - self.reach(axis)
@@ -58,7 +58,7 @@ class Window:
         if not self.ceil_mode:
             return room // stride + 1, before
         # Rounding up never adds a window that starts in the far padding.
-        return min(-(-room // stride), (size + before - 1) // stride) + 1, before
+        return min(divide_up(room, stride), (size + before - 1) // stride) + 1, before
 
     def fit(self, size: Sequence[int]) -> tuple[Pair, Pair]:
         """The output's size, and the top and left padding, for an input of `size`."""

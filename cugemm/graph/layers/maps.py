@@ -6,7 +6,7 @@ from enum import Enum
 
 import numpy as np
 
-from cugemm.graph.layers.base import Layer, Shape, ShapeError, Window
+from cugemm.graph.layers.base import MAX_TENSOR_ELEMENTS, Layer, Shape, ShapeError, Window
 from cugemm.graph.layers.scaling import Scaling
 from cugemm.plan import Activation
 
@@ -39,7 +39,8 @@ class Input(Layer):
             return inputs[0]
         given = inputs[0]
         channels, *size = (given[-1], *given[:-1]) if self.order == Order.CHANNELS_LAST else given
-        return (channels, *(1, 1, *size)[-2:])
+        height, width = (1, 1, *size)[-2:]
+        return (channels, height, width)
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,6 +198,6 @@ class Attention(Layer):
         channels, height, width = inputs[0]
         if channels != (expected := self.heads * (2 * self.key_channels + self.value_channels)):
             raise ShapeError(f"it expects {expected} channels and gets {channels}")
-        if self.heads * (height * width) ** 2 >= 2**29:
+        if self.heads * (height * width) ** 2 > MAX_TENSOR_ELEMENTS:
             raise ShapeError(f"attention over {height}x{width} pixels needs over 2 GiB")
         return (self.heads * self.value_channels, height, width)

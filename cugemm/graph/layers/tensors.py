@@ -132,7 +132,7 @@ class MatMul(TensorLayer):
 
 
 @dataclass(frozen=True)
-class Operand:
+class TensorType:
     """A tensor as the file's own node sees it, for a batch of one."""
 
     shape: Shape
@@ -146,14 +146,14 @@ class Fallback(TensorLayer):
     op: str
     opset: int
     attributes: Mapping[str, Any]
-    operands: tuple[Operand | np.ndarray | None, ...]  # each Operand is the next of `inputs`
+    operands: tuple[TensorType | np.ndarray | None, ...]  # each TensorType is the next of `inputs`
     position: int  # among the node's outputs
     output_count: int
-    result: Operand
+    result: TensorType
     result_shape: Shape  # as a layer's
 
     def shape(self, *inputs: Shape) -> Shape:
-        expected = [math.prod(x.shape) for x in self.operands if isinstance(x, Operand)]
+        expected = [math.prod(x.shape) for x in self.operands if isinstance(x, TensorType)]
         if expected != [math.prod(shape) for shape in inputs]:
             raise ShapeError("it was exported for another size")
         return self.result_shape

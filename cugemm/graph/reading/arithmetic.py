@@ -8,17 +8,17 @@ import numpy as np
 
 from cugemm.graph import layers
 from cugemm.graph.nodes import MixesSamplesError
+from cugemm.graph.reading import spellings
 from cugemm.graph.reading.assembly import Assembly, leading_ones
 from cugemm.graph.reading.recovery import origin, to_map
-from cugemm.graph.reading.values import CHANNELS, Array, Operand, Value, require
+from cugemm.graph.reading.values import CHANNELS, Array, Operand, Value, full_shape, require
 from cugemm.plan import Activation
+from cugemm.plan.epilogue import LARGEST_SCALE
 
 
 def with_rank(net: Assembly, x: Operand, rank: int) -> Operand:
-    ones = (1,) * (rank - x.ndim)
-    return (
-        net.reshaped(x, ones + x.full_shape) if isinstance(x, Value) else x.reshape(ones + x.shape)
-    )
+    shape = (1,) * (rank - x.ndim) + full_shape(x)
+    return net.reshaped(x, shape) if isinstance(x, Value) else x.reshape(shape)
 
 
 def for_one_sample(operands: Sequence[Operand]) -> list[Operand]:
@@ -41,9 +41,7 @@ def for_one_sample(operands: Sequence[Operand]) -> list[Operand]:
 
 
 def _aligned(net: Assembly, operands: Sequence[Operand]) -> list[Operand]:
-    shape = np.broadcast_shapes(
-        *(x.full_shape if isinstance(x, Value) else x.shape for x in operands)
-    )
+    shape = np.broadcast_shapes(*map(full_shape, operands))
     return for_one_sample([with_rank(net, x, len(shape)) for x in operands])
 
 
@@ -115,85 +113,18 @@ def _with_constant(net: Assembly, op: str, a: Operand, b: Operand) -> Value | No
     return None
 
 
-_NO_LIMIT = 2.0**60  # the largest number that an epilogue takes
-
-
 def clipped(net: Assembly, x: Value, low: float, high: float) -> Value:
+    """An infinite limit becomes the largest number that an epilogue takes."""
     if x.roles is None:
-        return Term(net, x).clip(max(low, -_NO_LIMIT), min(high, _NO_LIMIT)).value
-    if low == 0 and high >= _NO_LIMIT:
+        return Term(net, x).clip(max(low, -LARGEST_SCALE), min(high, LARGEST_SCALE)).value
+    if low == 0 and high >= LARGEST_SCALE:
         return net.view(x, net.rescale(x.name, activation=Activation.RELU))
-    limits = (max(min(low, high), -_NO_LIMIT), min(high, _NO_LIMIT))
+    limits = (max(min(low, high), -LARGEST_SCALE), min(high, LARGEST_SCALE))
     return net.view(x, net.rescale(x.name, activation=Activation.CLIP, limits=limits))
 
 
-def _uniform_rescale(net: Assembly, name: str) -> layers.Rescale | None:
-    """The layer that makes a map, if it does the same to every channel and does not round."""
-    layer = net.producers[name]
-    if not isinstance(layer, layers.Rescale) or layer.has_residual or name in net.grids:
-        return None
-    return None if np.ptp(layer.scale) or np.ptp(layer.bias) else layer
-
-
-def _line(net: Assembly, name: str) -> tuple[str, float, float]:
-    """(source, scale, bias), going back through every layer that only scales and shifts."""
-    scale, bias = 1.0, 0.0
-    while (layer := _uniform_rescale(net, name)) and layer.activation == Activation.NONE:
-        scale, bias = scale * float(layer.scale[0]), scale * float(layer.bias[0]) + bias
-        name = layer.inputs[0]
-    return name, scale, bias
-
-
-def _self_gated(net: Assembly, x: str, gate: str) -> str | None:
-    """x * gate as one activation, if it spells out SiLU or hard-swish."""
-    bent, height, lift = _line(net, gate)
-    if lift or (layer := _uniform_rescale(net, bent)) is None:
-        return None
-    (source, slope, shift), (own_source, own_slope, own_shift) = (
-        _line(net, name) for name in (layer.inputs[0], x)
-    )
-    if source != own_source or not slope * own_slope:
-        return None
-    slope, shift = (
-        slope * float(layer.scale[0]),
-        shift * float(layer.scale[0]) + float(layer.bias[0]),
-    )
-    # The gate's argument as steepness * x + offset.
-    steepness = slope / own_slope
-    offset = shift - steepness * own_shift
-    if layer.activation == Activation.SIGMOID and abs(offset) < 1e-7:
-        activation = Activation.SILU
-    elif layer.activation == Activation.CLIP and np.allclose(layer.limits, (0, 2 * offset), 1e-6):
-        activation, steepness, height = (
-            Activation.HARD_SWISH,
-            steepness * 3 / offset,
-            height * 2 * offset,
-        )
-    else:
-        return None
-
-    def scaled(name: str, factor: float) -> str:
-        # A sixth is inexact, above all in half precision.
-        return name if abs(factor - 1) < 5e-4 else net.rescale(name, scale=factor)
-
-    return scaled(net.rescale(scaled(x, steepness), activation=activation), height / steepness)
-
-
-def _leaky(net: Assembly, positive: str, negative: str) -> str | None:
-    """The sum as one activation, if it spells out PReLU as Keras does: relu(x) + k * relu(-x)."""
-    factor = net.producers[negative]
-    if not isinstance(factor, layers.Rescale) or negative in net.grids or factor.bias.any():
-        return None
-    halves = [_uniform_rescale(net, name) for name in (positive, factor.inputs[0])]
-    sources = [x.inputs[0] for x in halves if x and x.activation == Activation.RELU]
-    if factor.activation or factor.has_residual or len(sources) < 2:
-        return None
-    if _line(net, sources[1]) != (sources[0], -1, 0):
-        return None
-    return net.rescale(sources[0], activation=Activation.LEAKY, slope=-factor.scale)
-
-
 def _of_maps(net: Assembly, op: str, a: Value, b: Value) -> Value | None:
+    """The operation as a layer on feature maps, if there is one for it."""
     if a.roles is None or b.roles is None or op not in ("Add", "Mul", "Sub"):
         return None
     shape = np.broadcast_shapes(a.shape, b.shape)
@@ -203,13 +134,13 @@ def _of_maps(net: Assembly, op: str, a: Value, b: Value) -> Value | None:
     names = [a.name, net.rescale(b.name, scale=-1) if op == "Sub" else b.name]
     first, second = names if whole is a else names[::-1]
     if op != "Mul" and a.shape == b.shape:
-        name = _leaky(net, *names) or net.rescale(*names)
+        name = spellings.leaky(net, *names) or net.rescale(*names)
     elif op != "Mul":
         name = net.add(layers.BroadcastAdd, [first, second])
     elif a.shape == b.shape and any(isinstance(net.producers[x], layers.ToMap) for x in names):
         return (Term(net, a) * Term(net, b)).placed_like(whole)  # as in Mish: one rounding less
     else:
-        gated = _self_gated(net, first, second) or _self_gated(net, second, first)
+        gated = spellings.self_gated(net, first, second) or spellings.self_gated(net, second, first)
         name = gated or net.add(layers.Multiply, [first, second])
     return net.view(whole, name)
 
@@ -229,6 +160,7 @@ def _as_factor(net: Assembly, op: str, x: Value, other: Value) -> Value:
 
 
 def binary(net: Assembly, op: str, a: Operand, b: Operand) -> Value:
+    """On feature maps where a layer can do it, and else on float tensors."""
     x, y = _aligned(net, [a, b])
     if isinstance(x, Value) and isinstance(y, Value):
         x, y = _as_factor(net, op, x, y), _as_factor(net, op, y, x)

@@ -16,6 +16,8 @@ from cugemm.plan import Activation
 
 
 class Assembly:
+    """Collects the layers of the nodes that have been read. Translators call it `net`."""
+
     def __init__(self, opset: int, taken_names: Iterable[str]) -> None:
         self.opset = opset
         self.node = Node("", "", (), ())  # the one being read
@@ -64,11 +66,13 @@ class Assembly:
         activation: Activation = Activation.NONE,
         **named: Any,
     ) -> str:
+        """Append a Rescale. A second map is added to the first."""
         channels = self.shapes[maps[0]][0]
         biases, scales = (np.full(channels, value, np.float32) for value in (bias, scale))
         return self.add(layers.Rescale, maps, biases, activation, scales, **named)
 
     def pick_channels(self, source: str, channels: Array) -> str:
+        """By the cheapest means: no layer, a Slice or a Shuffle."""
         earlier = self.producers[source]
         if isinstance(earlier, layers.Shuffle):
             source, channels = earlier.inputs[0], earlier.channels[channels]
@@ -129,6 +133,7 @@ class Assembly:
         return replace(y, batch_axis=list(axes).index(x.batch_axis))
 
     def reshaped(self, x: Value, full_shape: Shape) -> Value:
+        """Adds no layer, unless a feature map loses its roles while its axes are out of order."""
         shape, batch_axis = list(full_shape), 0
         if x.batch > 1:
             outer = math.prod(x.shape[: x.batch_axis])

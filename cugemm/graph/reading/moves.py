@@ -1,4 +1,4 @@
-"""Operators that only move values."""
+"""Operators that cut, join, repeat or pad values, and compute none."""
 
 import math
 from collections.abc import Sequence
@@ -6,15 +6,13 @@ from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
-from onnx import helper
 
-from cugemm.graph import evaluators, layers
+from cugemm.graph import layers
 from cugemm.graph.layers import Shape
-from cugemm.graph.nodes import MixesSamplesError, RefusedError
-from cugemm.graph.onnx_file import FLOAT_TYPES
+from cugemm.graph.reading import evaluators
 from cugemm.graph.reading.arithmetic import binary, for_one_sample
 from cugemm.graph.reading.assembly import Assembly, leading_ones
-from cugemm.graph.reading.recovery import origin, settled, to_map
+from cugemm.graph.reading.recovery import as_map_if_free, to_map
 from cugemm.graph.reading.values import (
     CHANNELS,
     CHANNELS_FIRST,
@@ -27,96 +25,14 @@ from cugemm.graph.reading.values import (
     Value,
     require,
 )
-from cugemm.plan import FLOAT32
+from cugemm.graph.reading.views import with_shape
 
-TO_MAP_MARK = "/ToMap"
 _WHOLE = slice(None)
 _MOST_CUTS = 16
 
 
-def identity(net: Assembly, x: Value) -> Value:
-    """Our own files mark where a tensor becomes a feature map, which changes no value."""
-    if TO_MAP_MARK in net.node.name and x.ndim == 4 and x.shape[0] == 1:
-        return to_map(net, x, CHANNELS_FIRST[4], keeps_grid=False)
-    return x
-
-
-def dropout(
-    net: Assembly,
-    x: Value,
-    share: Array | None = None,
-    is_training: Array | None = None,
-    *,
-    ratio: float = 0.5,
-    seed: int = 0,
-) -> list[Operand]:
-    """All but `x` apply only to training."""
-    if is_training is not None and is_training.any():
-        raise evaluators.in_training_mode()
-    return [x, np.broadcast_to(True, x.full_shape)] if net.node.outputs[1:] else [x]
-
-
-def cast(net: Assembly, x: Value, *, to: int, saturate: int = 1) -> Value:
-    """Half and double precision are computed in float32. `saturate` is for 8-bit floats."""
-    if to in FLOAT_TYPES:
-        return replace(x, dtype=FLOAT32)
-    source, dtype = origin(net, x.name), helper.tensor_dtype_to_np_dtype(to)
-    held = source.result.dtype if isinstance(source, layers.Fallback) else x.dtype
-    require(dtype.kind in "biu" and np.can_cast(held, dtype), "that changes values")
-    return replace(x, dtype=dtype)
-
-
-def cast_like(net: Assembly, x: Operand, like: Operand, *, saturate: int = 1) -> Operand:
-    if not isinstance(x, Value):
-        return x.astype(like.dtype)
-    require(like.dtype.kind == "f", "to a type other than float")
-    return replace(x, dtype=FLOAT32)
-
-
-def _outline(x: Value) -> Array:
-    """An array of the same shape that takes no memory."""
-    return np.broadcast_to(np.int8(0), x.full_shape)
-
-
-def _reshaped(net: Assembly, x: Value, shape: Shape, free_axis: int | None = None) -> Value:
-    y = net.reshaped(x, shape)
-    return y if y.roles is not None else settled(net, replace(y, free_axis=free_axis))
-
-
-def reshape(net: Assembly, x: Value, target: Array, *, allowzero: int = 0) -> Value:
-    sides = target.tolist()
-    if x.batch > 1 and x.batch_axis == 0 and sides[:1] == [1]:
-        raise RefusedError("that expects a batch of one")
-    shape = evaluators.reshape(_outline(x), target, allowzero=allowzero).shape
-    # Where the open side takes in the batch, it would hide a change of size.
-    return _reshaped(net, x, shape, sides.index(-1) if -1 in sides[1:] else None)
-
-
-def flatten(net: Assembly, x: Value, *, axis: int = 1) -> Value:
-    return _reshaped(net, x, evaluators.flatten(_outline(x), axis=axis).shape)
-
-
-def squeeze(
-    net: Assembly, x: Value, which: Array | None = None, *, axes: Integers | None = None
-) -> Value:
-    return _reshaped(net, x, evaluators.squeeze(_outline(x), which, axes=axes).shape)
-
-
-def unsqueeze(
-    net: Assembly, x: Value, which: Array | None = None, *, axes: Integers | None = None
-) -> Value:
-    return _reshaped(net, x, evaluators.unsqueeze(_outline(x), which, axes=axes).shape)
-
-
-def transpose(net: Assembly, x: Value, *, perm: Integers | None = None) -> Value:
-    axes = list(range(x.ndim)[::-1] if perm is None else perm)
-    if sorted(axes) != list(range(x.ndim)):
-        raise ValueError(f"{axes} is no order of {x.ndim} axes")
-    return settled(net, net.transposed(x, axes))
-
-
 def _cut(net: Assembly, x: Value, index: Sequence[slice]) -> Value:
-    longest = range(2**31 - 1)
+    longest = range(2**31 - 1)  # a cut that keeps all of this keeps all of any axis
     cuts = {x.axis(axis): cut for axis, cut in enumerate(index) if longest[cut] != longest}
     if not cuts:
         return x
@@ -124,18 +40,16 @@ def _cut(net: Assembly, x: Value, index: Sequence[slice]) -> Value:
     if None in by_role:
         skip = leading_ones([x], *cuts)
         index = [cuts.get(axis, _WHOLE) for axis in range(skip, x.ndim)]
-        return settled(net, net.apply(layers.Cut, [x], skip, tuple(index)))
+        return as_map_if_free(net, net.apply(layers.Cut, [x], skip, tuple(index)))
     name = x.name
     if CHANNELS in by_role:
         name = net.pick_channels(name, np.arange(net.shapes[name][0])[by_role.pop(CHANNELS)])
     if by_role:
-        earlier, sides = (
-            net.producers[name],
-            [by_role.get(role, _WHOLE) for role in (ROWS, COLUMNS)],
-        )
-        if isinstance(earlier, layers.Crop) and earlier.columns == sides[0] == _WHOLE:
-            name, sides[0] = earlier.inputs[0], earlier.rows
-        name = net.add(layers.Crop, [name], *sides)
+        rows, columns = (by_role.get(role, _WHOLE) for role in (ROWS, COLUMNS))
+        earlier = net.producers[name]
+        if isinstance(earlier, layers.Crop) and earlier.columns == rows == _WHOLE:
+            name, rows = earlier.inputs[0], earlier.rows  # one Crop does both
+        name = net.add(layers.Crop, [name], rows, columns)
     return net.view(x, name)
 
 
@@ -187,7 +101,7 @@ def concat(net: Assembly, *parts: Operand, axis: int) -> Value:
         raise ValueError("its inputs differ in rank")
     skip = leading_ones(kept, axis)
     joined = _joined_maps(net, kept, axis)
-    return joined or settled(net, net.apply(layers.Join, kept, skip, axis - skip))
+    return joined or as_map_if_free(net, net.apply(layers.Join, kept, skip, axis - skip))
 
 
 def gather(net: Assembly, x: Value, indices: Array, *, axis: int = 0) -> Value:
@@ -203,7 +117,7 @@ def gather(net: Assembly, x: Value, indices: Array, *, axis: int = 0) -> Value:
         require(len(given) <= _MOST_CUTS, "of many uneven places")
         parts = [cut_along(net, x, axis, slice(at, at + 1 or None)) for at in given.tolist()]
         y = concat(net, *parts, axis=axis)
-    return _reshaped(net, y, (*shape[:axis], *indices.shape, *shape[axis + 1 :]))
+    return with_shape(net, y, (*shape[:axis], *indices.shape, *shape[axis + 1 :]))
 
 
 def scatter(
@@ -252,12 +166,11 @@ def tile(net: Assembly, x: Value, repeats: Array) -> Value:
     counts = repeats.tolist()
     if len(counts) != x.ndim or min(counts) < 1:
         raise ValueError("its repeats do not match its input")
-    if x.batch > 1 and counts[x.batch_axis] > 1:
-        raise MixesSamplesError
+    x.check_not_batch(*(axis for axis, count in enumerate(counts) if count > 1))
     spaced = [n for side in x.full_shape for n in (1, side)]
     tiled = [n for side, count in zip(x.full_shape, counts, strict=True) for n in (count, side)]
     y = expand(net, net.reshaped(net.flat(x), tuple(spaced)), np.array(tiled))
-    return _reshaped(net, y, tuple(map(math.prod, zip(x.full_shape, counts, strict=True))))
+    return with_shape(net, y, tuple(map(math.prod, zip(x.full_shape, counts, strict=True))))
 
 
 def padded_with(net: Assembly, x: Value, axis: int, ends: tuple[int, int], fill: float) -> Value:
@@ -281,7 +194,7 @@ def pad(
 ) -> Value:
     require(mode in ("constant", "reflect", "edge", "wrap"), f"with mode={mode!r}")
     fill = value if filler is None or not filler.size else filler.item()
-    sides = np.reshape(evaluators.either(amounts, pads) or (), (2, -1)).T.tolist()
+    sides = np.reshape(evaluators.input_or_attribute(amounts, pads) or (), (2, -1)).T.tolist()
     chosen = zip(range(x.ndim) if axes is None else axes.tolist(), sides, strict=True)
     ends = {x.axis(axis): pair for axis, pair in chosen if any(pair)}
     for axis, (before, after) in list(ends.items()):  # what is negative is cut off

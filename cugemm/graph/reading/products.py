@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from cugemm.graph import layers
-from cugemm.graph.layers import Shape, Window
+from cugemm.graph.layers import Window
 from cugemm.graph.nodes import MixesSamplesError
 from cugemm.graph.reading import recovery
 from cugemm.graph.reading.arithmetic import binary, for_one_sample, with_rank
@@ -19,6 +19,7 @@ from cugemm.graph.reading.values import (
     IntegerWeights,
     Operand,
     Value,
+    full_shape,
 )
 from cugemm.plan import Activation
 
@@ -79,12 +80,11 @@ def expectation(net: Assembly, x: Value, values: Array, bias: Array | None) -> V
 
 
 def _of_tensors(net: Assembly, left: Operand, right: Operand) -> Value:
-    def shape_of(x: Operand) -> Shape:
-        return x.full_shape if isinstance(x, Value) else x.shape
-
-    rows, columns = shape_of(left)[-2:-1], shape_of(right)[-1:] * (right.ndim > 1)
+    # As in NumPy, a vector's side of the product has no axis.
+    rows = full_shape(left)[-2:-1]
+    columns = full_shape(right)[-1:] if right.ndim > 1 else ()
     if right.ndim == 1:
-        column = (*shape_of(right), 1)
+        column = (*full_shape(right), 1)
         right = net.reshaped(right, column) if isinstance(right, Value) else right.reshape(column)
     rank = max(left.ndim, right.ndim)
     left, right = with_rank(net, left, rank), with_rank(net, right, rank)
@@ -161,7 +161,9 @@ def gemm(
     def turned(x: Operand, is_wanted: int) -> Operand:
         if x.ndim != 2:
             raise ValueError("its factors are not matrices")
-        return x if not is_wanted else net.transposed(x, (1, 0)) if isinstance(x, Value) else x.T
+        if not is_wanted:
+            return x
+        return net.transposed(x, (1, 0)) if isinstance(x, Value) else x.T
 
     def times(x: Operand, factor: float) -> Operand:
         if not isinstance(x, Value):
@@ -175,9 +177,8 @@ def gemm(
         assert not isinstance(filters, Value)
         y = times(_dense(net, a, filters, scale, None), alpha)
     else:
-        y = times(
-            _of_tensors(net, a, turned(b if isinstance(b, Value) else floats(b), transB)), alpha
-        )
+        right = turned(b if isinstance(b, Value) else floats(b), transB)
+        y = times(_of_tensors(net, a, right), alpha)
     assert isinstance(y, Value)
     total = y if c is None else binary(net, "Add", y, times(c, beta))
     if total.full_shape != y.full_shape:

@@ -3,12 +3,11 @@
 from dataclasses import replace
 
 import numpy as np
-from onnx import TensorProto, helper
 
-from cugemm.graph import evaluators, layers
+from cugemm.graph import layers
 from cugemm.graph.layers import Grid
 from cugemm.graph.nodes import RefusedError
-from cugemm.graph.reading import recovery
+from cugemm.graph.reading import evaluators, recovery
 from cugemm.graph.reading.arithmetic import Term, binary
 from cugemm.graph.reading.assembly import Assembly
 from cugemm.graph.reading.values import Array, IntegerWeights, Stored, Value, require
@@ -70,8 +69,7 @@ def quantize(
     output_dtype: int = 0,
 ) -> Value:
     """`saturate` applies only to 8-bit floats."""
-    default = helper.tensor_dtype_to_np_dtype(output_dtype or TensorProto.UINT8)
-    dtype = default if zero_point is None else zero_point.dtype
+    dtype = evaluators.quantized_dtype(output_dtype) if zero_point is None else zero_point.dtype
     if dtype not in _TYPES:
         raise RefusedError("to a type other than an integer of 8 or 16 bits")
     require(not block_size, "in blocks")
@@ -79,7 +77,7 @@ def quantize(
         return replace(x, stored=Stored(_grid(scale, zero_point, dtype), dtype))
     require(dtype.itemsize == 1, "with several scales for 16 bits")
     zeros = np.zeros(scale.shape) if zero_point is None else zero_point
-    scale, zeros = (evaluators.along(x.shape, x.axis(axis), 0, y) for y in (scale, zeros))
+    scale, zeros = (evaluators.spread_along(x.shape, x.axis(axis), 0, y) for y in (scale, zeros))
     return _whole_numbers(net, Term(net, x) / scale, zeros, dtype)
 
 
@@ -98,7 +96,7 @@ def dequantize(
     if x.dtype.kind not in "iu":
         raise ValueError("its input is not integers")
     zeros = np.zeros(scale.shape) if zero_point is None else zero_point
-    scales, zeros = (evaluators.along(x.shape, axis, block_size, y) for y in (scale, zeros))
+    scales, zeros = (evaluators.spread_along(x.shape, axis, block_size, y) for y in (scale, zeros))
     y = binary(net, "Sub", replace(x, dtype=FLOAT32), zeros.astype(np.float32))
     y = binary(net, "Mul", y, scales)
     is_on_grid = scale.size == 1 and x.dtype in _TYPES
@@ -113,7 +111,7 @@ def dequantize_constant(
         return evaluators.dequantize_linear(x, scale, zero_point, axis=axis, block_size=block_size)
     if x.dtype != np.int8 or (zero_point is not None and zero_point.any()):
         x = x.astype(np.int16)
-        x -= 0 if zero_point is None else evaluators.along(x.shape, axis, 0, zero_point)
+        x -= 0 if zero_point is None else evaluators.spread_along(x.shape, axis, 0, zero_point)
         x = x.astype(np.int8) if x.min() >= -128 and x.max() <= 127 else x
-    scale = evaluators.along(x.shape, axis, 0, scale)
+    scale = evaluators.spread_along(x.shape, axis, 0, scale)
     return IntegerWeights(x, scale.reshape((1,) * (x.ndim - scale.ndim) + scale.shape))

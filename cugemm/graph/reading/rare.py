@@ -1,7 +1,7 @@
 """Nodes that no translator takes, as layers for `onnx.reference`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -11,14 +11,15 @@ import onnx
 from onnx import helper
 
 from cugemm.graph import layers
-from cugemm.graph.evaluators import check_size
 from cugemm.graph.fallback import one_node_model, reference_evaluator
 from cugemm.graph.nodes import MixesSamplesError, Node, RefusedError
 from cugemm.graph.reading.assembly import Assembly, leading_ones
-from cugemm.graph.reading.values import Value
+from cugemm.graph.reading.evaluators import check_size
+from cugemm.graph.reading.values import Value, full_shape
 from cugemm.graph.trial import random_values
+from cugemm.plan import FLOAT32
 
-DATA_DEPENDENT = "whose result's shape depends on the values"
+_VARYING_SHAPE = "whose result's shape depends on the values"
 _DATA_DEPENDENT = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 _RANDOM = ("Bernoulli", "Multinomial", "Random")
 INTEGER_OPERATORS = ("ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QLinear")
@@ -30,7 +31,7 @@ _INVALID = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
 def screen(node: Node, opset: int) -> None:
     """Refuses what cannot be run whatever its inputs are."""
     if node.op in _DATA_DEPENDENT:
-        raise RefusedError(DATA_DEPENDENT)
+        raise RefusedError(_VARYING_SHAPE)
     if node.op.startswith(_RANDOM):
         raise RefusedError("whose result is random")
     if node.op.startswith(INTEGER_OPERATORS) or not onnx.defs.has(node.op, opset):
@@ -68,7 +69,7 @@ def fold(node: Node, opset: int, arguments: Sequence[Any]) -> list[Any]:
     return _run(proto, [])
 
 
-def _results(proto: onnx.ModelProto) -> list[layers.Operand]:
+def _results(proto: onnx.ModelProto) -> list[layers.TensorType]:
     try:
         inferred = onnx.shape_inference.infer_shapes(proto, check_type=True, strict_mode=True)
     except _INVALID as error:
@@ -78,16 +79,16 @@ def _results(proto: onnx.ModelProto) -> list[layers.Operand]:
         tensor = output.type.tensor_type
         sides = tensor.shape.dim
         if not (tensor.HasField("shape") and all(side.HasField("dim_value") for side in sides)):
-            raise RefusedError(DATA_DEPENDENT)
+            raise RefusedError(_VARYING_SHAPE)
         dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
         if dtype.kind not in "biuf":
             raise RefusedError(f"that makes {dtype}")
         check_size([side.dim_value for side in sides])
-        results.append(layers.Operand(tuple(side.dim_value for side in sides), dtype))
+        results.append(layers.TensorType(tuple(side.dim_value for side in sides), dtype))
     return results
 
 
-def _batch_axis(one: layers.Operand, whole: layers.Operand, batch: int) -> int:
+def _batch_axis(one: layers.TensorType, whole: layers.TensorType, batch: int) -> int:
     grown = [axis for axis, side in enumerate(one.shape) if whole.shape[axis] != side]
     if len(grown) != 1 or whole.shape[grown[0]] != one.shape[grown[0]] * batch:
         raise MixesSamplesError
@@ -100,9 +101,9 @@ def _check_independent(
     """On trial values, the last sample must give alone what it gives in its batch."""
     batch = values[0].batch
     check_size([sum(math.prod(x.full_shape) for x in values)])
+    # Integers are all 0, which is a valid index. Floats are positive, which suits more functions.
     trials = [
-        # Zeros are valid indices, and magnitudes suit more functions.
-        np.abs(random_values(x.full_shape, x.dtype.kind == "f", seed)).astype(x.dtype)
+        np.abs(random_values(x.full_shape, 1 if x.dtype.kind == "f" else 0, seed)).astype(x.dtype)
         for seed, x in enumerate(values)
     ]
     last = [np.split(y, batch, x.batch_axis)[-1] for x, y in zip(values, trials, strict=True)]
@@ -114,34 +115,37 @@ def _check_independent(
             raise MixesSamplesError
 
 
+def _typed(arguments: Sequence[Any], shape_of: Callable[[Value], layers.Shape]) -> tuple[Any, ...]:
+    """Constants as they are, and each Value as its type."""
+    return tuple(
+        layers.TensorType(shape_of(x), x.dtype) if isinstance(x, Value) else x for x in arguments
+    )
+
+
 def fall_back(net: Assembly, arguments: Sequence[Any]) -> list[Value]:
+    """A Fallback layer for each output of the assembly's node."""
     node = net.node
     values = [x for x in arguments if isinstance(x, Value)]
     like = replace(values[0], stored=None)
-
-    def operands(shape: str) -> tuple[Any, ...]:
-        return tuple(
-            layers.Operand(getattr(x, shape), x.dtype) if isinstance(x, Value) else x
-            for x in arguments
-        )
-
     description = (node.op, net.opset, node.attributes)
-    proto = one_node_model(*description, operands("shape"), len(node.outputs))
-    results = _results(proto)
-    _evaluator(proto)
+    operands = _typed(arguments, lambda x: x.shape)
+    one = one_node_model(*description, operands, len(node.outputs))
+    results = _results(one)
+    _evaluator(one)  # refuses now what could not run later
     batch_axes = [0] * len(results)
     if like.batch > 1:
-        whole = one_node_model(*description, operands("full_shape"), len(node.outputs))
+        whole = one_node_model(*description, _typed(arguments, full_shape), len(node.outputs))
         pairs = zip(results, _results(whole), strict=True)
         batch_axes = [_batch_axis(*pair, like.batch) for pair in pairs]
         if node.op not in _PER_SAMPLE:
-            _check_independent(proto, whole, values, batch_axes)
+            _check_independent(one, whole, values, batch_axes)
     inputs = [net.tensor(x, leading_ones([x])) for x in values]
     outputs = []
     for position, result in enumerate(results):
-        shape = result.shape[len(result.shape) > 1 and result.shape[0] == 1 :]
-        fields = (*description, operands("shape"), position, len(results), result, shape)
+        has_batch_axis = len(result.shape) > 1 and result.shape[0] == 1
+        shape = result.shape[1:] if has_batch_axis else result.shape
+        fields = (*description, operands, position, len(results), result, shape)
         y = like.like(net.add(layers.Fallback, inputs, *fields), result.shape)
-        dtype = np.dtype(np.float32) if result.dtype.kind == "f" else result.dtype
+        dtype = FLOAT32 if result.dtype.kind == "f" else result.dtype
         outputs.append(replace(y, dtype=dtype, batch_axis=batch_axes[position]))
     return outputs

@@ -75,6 +75,7 @@ def _block(shape: Shape, source_shape: Shape) -> tuple[int, int] | None:
 
 
 def _as_moves(net: Assembly, name: str, shape: Shape) -> str | None:
+    """The tensor as a choice of one map's channels, each perhaps spread over a block of pixels."""
     if (found := moved_from(net, name)) is None:
         return None
     source, places = found[0], found[1].reshape(shape)
@@ -116,12 +117,12 @@ def _as_attention(net: Assembly, name: str, shape: Shape) -> str | None:
         return None
     *leading, _, key_channels = net.shapes[core[0].inputs[0]]
     heads, scale = math.prod(leading), _attention_scale(between, net.producers)
-    fields = (heads, key_channels, shape[0] // heads, scale)
     expected = (heads * 2 * key_channels + shape[0], *shape[1:])
     if scale is None or shape[0] % heads or net.shapes[source] != expected:
         return None
+    fields = (heads, key_channels, shape[0] // heads, scale)
     trial = random_values(expected, 2, seed=0)
-    ours = attention(layers.Attention("", (), "", *fields), trial)  # type: ignore[arg-type]
+    ours = attention(layers.Attention("", (), "", *fields), trial)
     theirs = computed(between, {source: trial}, FUNCTIONS)[name].reshape(shape)
     if not np.allclose(ours, theirs, rtol=1e-4, atol=1e-4):
         return None
@@ -130,7 +131,8 @@ def _as_attention(net: Assembly, name: str, shape: Shape) -> str | None:
 
 def _in_map_order(net: Assembly, x: Value, roles: Roles) -> tuple[str, Shape]:
     """A tensor with the elements of `x` in a map's order, and that map's shape."""
-    axes = sorted(range(x.ndim), key=lambda axis: -1 if roles[axis] is None else roles[axis] or 0)
+    ranks = [-1 if role is None else role for role in roles]
+    axes = sorted(range(x.ndim), key=ranks.__getitem__)
     return net.flat(net.transposed(x, axes)).name, _map_shape(x, roles)
 
 
@@ -142,7 +144,7 @@ def _recovered(net: Assembly, name: str, shape: Shape) -> str | None:
     return _as_moves(net, name, shape) or _as_attention(net, name, shape)
 
 
-def settled(net: Assembly, x: Value) -> Value:
+def as_map_if_free(net: Assembly, x: Value) -> Value:
     """A tensor as a feature map, if it has become one again at no cost."""
     if x.roles is not None or x.ndim not in (3, 4) or x.shape[0] != 1:
         return x

@@ -67,15 +67,23 @@ class Value:
         scaled = enumerate(self.shape)
         return tuple(side * self.batch if i == self.batch_axis else side for i, side in scaled)
 
+    @property
+    def outline(self) -> Array:
+        """An array of the full shape that takes no memory."""
+        return np.broadcast_to(np.int8(0), self.full_shape)
+
     def like(self, name: str, shape: Shape, roles: Roles | None = None) -> "Value":
         return replace(self, name=name, shape=shape, roles=roles, free_axis=None)
 
     def axis(self, axis: int) -> int:
         """Counted from the front, for an operator that works along it."""
         axis = range(self.ndim)[axis]
-        if self.batch > 1 and axis == self.batch_axis:
-            raise MixesSamplesError
+        self.check_not_batch(axis)
         return axis
+
+    def check_not_batch(self, *axes: int) -> None:
+        if self.batch > 1 and self.batch_axis in axes:
+            raise MixesSamplesError
 
     def role(self, axis: int) -> int | None:
         return None if self.roles is None else self.roles[axis]
@@ -100,3 +108,7 @@ class IntegerWeights:
 
 
 Operand = Value | Array
+
+
+def full_shape(x: Operand) -> Shape:
+    return x.full_shape if isinstance(x, Value) else x.shape

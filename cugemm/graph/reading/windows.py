@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-import numpy as np
-
-from cugemm.graph import evaluators, layers
+from cugemm.graph import layers
 from cugemm.graph.layers import Window
 from cugemm.graph.nodes import RefusedError
 from cugemm.graph.reading import products
@@ -28,22 +26,21 @@ _TURNED = {3: (None, CHANNELS, ROWS), 4: (None, CHANNELS, COLUMNS, ROWS)}
 _LIMIT = 2**12
 
 
-def _planar(net: Assembly, x: Value) -> Value:
+def as_planar_map(net: Assembly, x: Value) -> Value:
     """As a map with its channels first. Its other axes stay as they lie, even if swapped."""
     require(x.ndim in (3, 4), "that is not 1-D or 2-D")
-    for axis in range(1, x.ndim):
-        x.axis(axis)
+    x.check_not_batch(*range(1, x.ndim))
     is_turned = not x.fits(CHANNELS_FIRST[x.ndim]) and x.fits(_TURNED[x.ndim])
     return to_map(net, x, (_TURNED if is_turned else CHANNELS_FIRST)[x.ndim])
 
 
-def _pair(x: Value, values: Integers | None, default: int) -> Pair:
+def spatial_pair(x: Value, values: Integers | None, default: int) -> Pair:
     """What is given for each spatial axis of `x`, for the rows and the columns."""
     by_role = {} if values is None else dict(zip((x.roles or ())[2:], values, strict=True))
     return (by_role.get(ROWS, default), by_role.get(COLUMNS, default))
 
 
-def _filters(x: Value, weights: Array) -> Array:
+def planar_filters(x: Value, weights: Array) -> Array:
     """[n, c, rows, columns]"""
     if weights.ndim != x.ndim:
         raise ValueError("its weights and its input differ in rank")
@@ -51,7 +48,7 @@ def _filters(x: Value, weights: Array) -> Array:
     return weights.swapaxes(2, 3) if x.role(-1) == ROWS else weights
 
 
-def _window(
+def window_for(
     x: Value,
     kernel: Integers,
     strides: Integers | None,
@@ -61,12 +58,12 @@ def _window(
 ) -> Window:
     ends = pads or [0] * (2 * len(kernel))
     if auto_pad not in _AUTO_PADS or (auto_pad != "NOTSET" and any(ends)):
-        raise RefusedError(f"with auto_pad={auto_pad!r}" + " beside pads" * any(ends))
+        raise RefusedError(f"with auto_pad={auto_pad!r}" + (" beside pads" if any(ends) else ""))
     window = Window(
-        _pair(x, kernel, 1),
-        _pair(x, strides, 1),
-        _pair(x, dilations, 1),
-        (*_pair(x, ends[: len(kernel)], 0), *_pair(x, ends[len(kernel) :], 0)),
+        spatial_pair(x, kernel, 1),
+        spatial_pair(x, strides, 1),
+        spatial_pair(x, dilations, 1),
+        (*spatial_pair(x, ends[: len(kernel)], 0), *spatial_pair(x, ends[len(kernel) :], 0)),
         "NOTSET" if auto_pad == "VALID" else auto_pad,
     )
     if min(window.kernel) < 1:
@@ -82,17 +79,15 @@ def _window(
 def _with_earlier_zeros(net: Assembly, name: str, window: Window) -> tuple[str, Window]:
     """Keras and TensorFlow pad in a node of its own."""
     earlier = net.producers[name]
-    if isinstance(earlier, layers.Pad) and (earlier.mode, window.auto_pad) == (
-        "constant",
-        "NOTSET",
-    ):
+    has_own_pads = window.auto_pad == "NOTSET"
+    if isinstance(earlier, layers.Pad) and earlier.mode == "constant" and has_own_pads:
         top, left, bottom, right = (a + b for a, b in zip(earlier.pads, window.pads, strict=True))
         if max(top, left, bottom, right) < _LIMIT:
             return earlier.inputs[0], replace(window, pads=(top, left, bottom, right))
     return name, window
 
 
-def _check_kernel(kernel_shape: Integers | None, weights: Array) -> None:
+def check_kernel(kernel_shape: Integers | None, weights: Array) -> None:
     if kernel_shape is not None and tuple(kernel_shape) != weights.shape[2:]:
         raise ValueError("its kernel_shape does not match its weights")
 
@@ -111,106 +106,15 @@ def conv(
     strides: Integers | None = None,
 ) -> Value:
     values, scale = products.filters_and_scale(weights, 0)
-    _check_kernel(kernel_shape, values)
+    check_kernel(kernel_shape, values)
     is_plain = group == 1 and not any(pads or ()) and set(strides or ()) <= {1}
     if is_plain and values.size == values.shape[1] and products.is_softmax(net, x):
         return products.expectation(net, x, products.floats(weights).reshape(-1), bias)
-    x = _planar(net, x)
-    window = _window(x, values.shape[2:], strides, dilations, pads, auto_pad)
+    x = as_planar_map(net, x)
+    window = window_for(x, values.shape[2:], strides, dilations, pads, auto_pad)
     source, window = _with_earlier_zeros(net, x.name, window)
-    filters = _filters(x, values)
+    filters = planar_filters(x, values)
     return net.view(x, products.add_conv(net, source, window, filters, scale, bias, group))
-
-
-def _phases(window: Window, axis: int, before: int, extra: int) -> tuple[Array, Array, Pair, slice]:
-    """Along one axis, a transposed convolution as a plain one for each phase of its stride.
-
-    Its output starts `before` places in, and has `extra` more than the stride times its input.
-    Gives each tap's phase and place in the plain window, the padding, and what to keep after.
-    """
-    stride = window.stride[axis]
-    # Cutting the odd places off afterwards keeps the plain window as narrow as it can be.
-    whole, odd = divmod(before, stride)
-    shifts, phases = np.divmod(np.arange(window.kernel[axis]) * window.dilation[axis], stride)
-    offsets = whole - shifts
-    first = min(int(offsets.min()), 0)
-    last = int(offsets.max())
-    after = max(0, last - (-(extra + odd) // stride))
-    surplus = (after - last) * stride - extra - odd
-    return phases, offsets - first, (-first, after), slice(odd or None, -surplus or None)
-
-
-def _trimming(
-    window: Window, size: Integers, output_padding: Pair, wanted: Pair, axis: int
-) -> tuple[int, int]:
-    """`before` and `extra` for `_phases`. `wanted` is the output's size, or 0."""
-    whole = window.reach(axis) - window.stride[axis] + output_padding[axis]
-    if not wanted[axis] and window.auto_pad == "NOTSET":
-        return window.pads[axis], whole - window.pads[axis] - window.pads[axis + 2]
-    extra = wanted[axis] and wanted[axis] - size[axis] * window.stride[axis]
-    if not wanted[axis] and whole < 0:
-        raise RefusedError("with SAME padding and a stride above its window")
-    total = max(0, whole - extra)
-    return (total + (window.auto_pad != "SAME_UPPER")) // 2, extra
-
-
-def conv_transpose(
-    net: Assembly,
-    x: Value,
-    weights: Array | IntegerWeights,
-    bias: Array | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Integers | None = None,
-    group: int = 1,
-    kernel_shape: Integers | None = None,
-    output_padding: Integers | None = None,
-    output_shape: Integers | None = None,
-    pads: Integers | None = None,
-    strides: Integers | None = None,
-) -> Value:
-    """A convolution with filters for each pixel of a block, and a move of those into place."""
-    values, scale = products.filters_and_scale(weights, 1)
-    _check_kernel(kernel_shape, values)
-    x = _planar(net, x)
-    window = _window(x, values.shape[2:], strides, dilations, pads, auto_pad)
-    extras = zip(_pair(x, output_padding, 0), window.stride, window.dilation, strict=True)
-    if not all(0 <= extra < max(steps) for extra, *steps in extras):
-        raise ValueError("its output_padding is not from 0 to below its stride or dilation")
-    if bias is not None and bias.shape != (group * values.shape[1],):
-        raise ValueError("its bias does not match its weights")
-    wanted = _pair(x, output_shape and output_shape[2 - x.ndim :], 0)
-    sizes = (net.shapes[x.name][1:], _pair(x, output_padding, 0), wanted)
-    rows, columns = (_phases(window, i, *_trimming(window, *sizes, i)) for i in (0, 1))
-    taps = _filters(x, values)
-    taps = taps.reshape(group, len(taps) // group, *taps.shape[1:]).swapaxes(1, 2)
-    kernel = (int(rows[1].max()) + 1, int(columns[1].max()) + 1)
-    shape = (group, *window.stride, *taps.shape[1:3], *kernel)
-    evaluators.check_size(shape)
-    filters = np.zeros(shape, taps.dtype)
-    for i, j in np.ndindex(window.kernel):
-        filters[:, rows[0][i], columns[0][j], :, :, rows[1][i], columns[1][j]] = taps[..., i, j]
-    blocks, each = window.stride[0] * window.stride[1], taps.shape[1]
-
-    def spread(values: Array) -> Array:
-        return np.broadcast_to(values.reshape(-1, 1, each), (group, blocks, each)).reshape(-1)
-
-    name = products.add_conv(
-        net,
-        x.name,
-        Window(kernel, pads=(rows[2][0], columns[2][0], rows[2][1], columns[2][1])),
-        filters.reshape(-1, *shape[-3:]),
-        None if scale is None else spread(scale),
-        None if bias is None else spread(bias),
-        group,
-    )
-    order = np.arange(group * blocks * each).reshape(group, blocks, each).swapaxes(0, 1)
-    name = net.pick_channels(name, order.reshape(-1))
-    if blocks > 1:
-        name = net.add(layers.DepthToSpace, [name], window.stride, part="DepthToSpace")
-    if not rows[3] == columns[3] == slice(None):
-        name = net.add(layers.Crop, [name], rows[3], columns[3], part="Crop")
-    return net.view(x, name)
 
 
 def _is_inside(window: Window) -> bool:
@@ -222,6 +126,7 @@ def _pool_window(window: Window, ceil_mode: int) -> Window:
     if not _is_inside(window):
         raise RefusedError("with padding as wide as its window")
     if window.auto_pad == "NOTSET":
+        require(window.dilation == (1, 1), "with dilation")
         return replace(window, ceil_mode=bool(ceil_mode))
     # The padding would be negative, which runtimes clamp, apply or reject.
     if any(step > side for step, side in zip(window.stride, window.kernel, strict=True)):
@@ -245,9 +150,10 @@ def max_pool(
 ) -> Value:
     """`storage_order` applies only to the indices."""
     require(not any(net.node.outputs[1:]), "with indices")
-    x = _planar(net, x)
-    window = _pool_window(_window(x, kernel_shape, strides, dilations, pads, auto_pad), ceil_mode)
-    require(window.dilation == (1, 1), "with dilation")
+    x = as_planar_map(net, x)
+    window = _pool_window(
+        window_for(x, kernel_shape, strides, dilations, pads, auto_pad), ceil_mode
+    )
     source, wider = _with_earlier_zeros(net, x.name, window)
     earlier = net.producers[source]
     # After a ReLU no zero can win, so padding with zeros is like padding with nothing.
@@ -269,9 +175,10 @@ def average_pool(
     pads: Integers | None = None,
     strides: Integers | None = None,
 ) -> Value:
-    x = _planar(net, x)
-    window = _pool_window(_window(x, kernel_shape, strides, dilations, pads, auto_pad), ceil_mode)
-    require(window.dilation == (1, 1), "with dilation")
+    x = as_planar_map(net, x)
+    window = _pool_window(
+        window_for(x, kernel_shape, strides, dilations, pads, auto_pad), ceil_mode
+    )
     source, wider = _with_earlier_zeros(net, x.name, window)
     counts_all = count_include_pad or not any(window.pads)
     if source != x.name and counts_all and _is_inside(wider) and not ceil_mode:

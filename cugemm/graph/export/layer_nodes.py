@@ -1,7 +1,6 @@
 """Each layer as ONNX nodes, spelled so that reading them gives the same layer again."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from cugemm.graph import fallback, layers
 from cugemm.graph.builder import Builder
 from cugemm.graph.layers import Grid, Layer, Order, Shape, Window
 from cugemm.graph.model import Model
-from cugemm.graph.reading.moves import TO_MAP_MARK
+from cugemm.graph.reading.views import TO_MAP_MARK
 from cugemm.plan import FLOAT32, Activation
 
 _END = 2**63 - 1
@@ -41,14 +40,12 @@ def _per_channel(values: np.ndarray) -> np.ndarray:
     return values.astype(np.float32)[:, None, None]
 
 
-@dataclass
 class Writer:
-    builder: Builder
-    shapes: Mapping[str, Shape]
-    model: Model
-    _name: str = field(default="", init=False)
-    _is_named: bool = field(default=False, init=False)
-    _constants: set[str] = field(default_factory=set, init=False)
+    def __init__(self, builder: Builder, shapes: Mapping[str, Shape], model: Model) -> None:
+        self.builder, self.shapes, self.model = builder, shapes, model
+        self._name = ""  # of the layer being written
+        self._is_named = False  # whether one of its nodes has that name yet
+        self._constants: set[str] = set()
 
     def add(self, layer: Layer, sources: Sequence[str]) -> str:
         """Append the layer's nodes, and return the tensor that holds its result."""
@@ -73,6 +70,7 @@ class Writer:
         return self.builder.add(op, name, *inputs, **attributes)
 
     def _helper(self, op: str, *inputs: Any, **attributes: Any) -> str:
+        """A node that never carries the layer's name."""
         return self.builder.add(op, f"{self._name}/{op}", *inputs, **attributes)
 
     def _input(self, layer: layers.Input) -> str:
@@ -113,13 +111,11 @@ class Writer:
                 attributes = _window_attributes(window) | {"dilations": window.dilation}
                 groups = {"group": layer.groups} if layer.groups > 1 else {}
                 return self._node("Conv", x, weights, bias, **attributes, **groups)
-            case layers.Rescale() if layer.is_affine or not (
-                layer.activation or layer.has_residual
-            ):
+            case layers.Rescale():
+                if not layer.is_affine and (layer.activation or layer.has_residual):
+                    return x  # the epilogue is all that it does
                 x = self._node("Mul", x, _per_channel(layer.scale))
                 return self._node("Add", x, _per_channel(layer.bias))
-            case layers.Rescale():
-                return x
             case layers.AveragePool(window=Window() as window):
                 modes = {"ceil_mode": window.ceil_mode, "count_include_pad": layer.counts_padding}
                 flags = {name: int(value) for name, value in modes.items()}
@@ -227,7 +223,8 @@ class Writer:
     def _tensor(self, layer: layers.TensorLayer, sources: Sequence[str]) -> str:
         match layer:
             case layers.Constant():
-                self._constants.add(name := self.builder.constant(layer.name, layer.value[None]))
+                name = self.builder.constant(layer.name, layer.value[None])
+                self._constants.add(name)
                 return name
             case layers.Elementwise():
                 return self._node(layer.op, *sources)
@@ -260,7 +257,7 @@ class Writer:
         """The file's own node, brought to our opset, between casts and reshapes."""
         graph = fallback.upgraded(fallback.model_of(layer), self.builder.opset).graph
         names: dict[str, Any] = {x.name: numpy_helper.to_array(x) for x in graph.initializer}
-        operands = (x for x in layer.operands if isinstance(x, layers.Operand))
+        operands = (x for x in layer.operands if isinstance(x, layers.TensorType))
         for port, x, operand in zip(graph.input, sources, operands, strict=False):
             x = self._helper("Reshape", x, np.array(operand.shape, np.int64))
             element = helper.np_dtype_to_tensor_dtype(operand.dtype)

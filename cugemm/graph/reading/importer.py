@@ -1,16 +1,17 @@
 """From a file's nodes to layers: constants are folded, and what is not supported is listed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from cugemm.errors import ModelError
-from cugemm.graph import layers, operators
+from cugemm.graph import layers
 from cugemm.graph.layers import Network, Order, Shape
 from cugemm.graph.nodes import (
+    SHAPE_READERS,
     Graph,
     MixesSamplesError,
     Node,
@@ -18,13 +19,23 @@ from cugemm.graph.nodes import (
     UnsupportedError,
     with_branches,
 )
-from cugemm.graph.reading import qdq, rare
+from cugemm.graph.ports import PortForm
+from cugemm.graph.reading import dispatch, qdq, rare
 from cugemm.graph.reading.assembly import Assembly
 from cugemm.graph.reading.values import CHANNELS_FIRST, CHANNELS_LAST, Value
-from cugemm.plan import FLOAT32
 
 MAX_FOLDED_ELEMENTS = 2**30  # 4 GiB as float32, enough to convert every weight of the largest file
 _NAMES_SHOWN = 3
+# What NumPy and our own functions raise on a node whose inputs or attributes make no sense.
+_MALFORMED = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    MemoryError,
+    AssertionError,
+)
 
 
 class MisfitError(ModelError):
@@ -33,20 +44,6 @@ class MisfitError(ModelError):
 
 class BatchError(ModelError):
     """The file is sound, but its samples are not independent."""
-
-
-@dataclass(frozen=True)
-class PortForm:
-    """How the file holds an input or an output, beyond the shape of one sample."""
-
-    dtype: np.dtype = FLOAT32  # float32 stands for all floats
-    has_batch_axis: bool = True  # or else samples follow one another along its first axis
-
-    def of(self, batch: np.ndarray) -> np.ndarray:
-        """Float32 samples, stacked, as the file gives them."""
-        if not self.has_batch_axis:
-            batch = batch.reshape(-1, *batch.shape[2:]) if batch.ndim > 1 else batch.squeeze()
-        return batch.astype(self.dtype, copy=False)
 
 
 class _Importer:
@@ -59,7 +56,7 @@ class _Importer:
         self.values: dict[str, Any] = {**graph.constants, "": None}
         self.forms: dict[str, PortForm] = {}
         self.names: dict[str, str] = {}  # the file's name for each layer's result that has one
-        self._given: set[str] = set()
+        self._adopted: set[str] = set()
         self.problems: dict[str, list[str]] = {}
         self.mixes_samples = False
         self._folded_elements = 0
@@ -71,38 +68,36 @@ class _Importer:
             self.values[name] = Value(name, (1, *shape), roles, batch, dtype=dtype)
             self.forms[name], self.names[name] = PortForm(dtype), name
 
-    def _name(self, tensor: str, name: str) -> None:
-        if tensor not in self.names and name not in self._given:  # branches can repeat names
+    def _adopt_name(self, tensor: str, name: str) -> None:
+        """Give a layer's result the file's name for it. An output's name is given at the end."""
+        is_free = name not in self._adopted and name not in self.graph.outputs
+        if tensor not in self.names and is_free:  # branches can repeat names
             self.names[tensor] = name
-            self._given.add(name)
+            self._adopted.add(name)
 
     def _read(self, node: Node) -> None:
         net, opset = self.net, self.graph.opset
         if node.op != "If":
-            operators.screen(node, opset)
+            dispatch.screen(node, opset)
         if any(name not in self.values for name in node.inputs):
             return  # it follows a refused node, so nothing more can be said about it
         arguments = [self.values[name] for name in node.inputs]
-        if node.op in operators.SHAPE_READERS and isinstance(arguments[0], Value):
-            arguments = [np.broadcast_to(np.int8(0), arguments[0].full_shape)]
+        if node.op in SHAPE_READERS and isinstance(arguments[0], Value):
+            arguments = [arguments[0].outline]
         net.node, earlier = node, len(net.producers)
         if node.op == "If":
             results = self._chosen_branch(node, arguments[0])
         elif any(isinstance(x, Value) for x in arguments):
-            results = operators.translate(net, arguments)
+            results = dispatch.translate(net, arguments)
         else:
-            results = operators.evaluate(node, opset, arguments)
+            results = dispatch.evaluate(node, opset, arguments)
             self._count_folded(results, arguments)
         made = list(islice(reversed(net.producers), len(net.producers) - earlier))
         for name, result in zip(node.outputs, results, strict=False):
             if name:
                 self.values[name] = result
-                if (
-                    isinstance(result, Value)
-                    and result.name in made
-                    and name not in self.graph.outputs
-                ):
-                    self._name(result.name, name)
+                if isinstance(result, Value) and result.name in made:
+                    self._adopt_name(result.name, name)
 
     def _count_folded(self, results: list[Any], arguments: list[Any]) -> None:
         """A few bytes of a file can ask for any number of large constants."""
@@ -155,8 +150,9 @@ class _Importer:
             )
         self.net.node = Node("", name, (), ())
         x = qdq.integers(self.net, x)
-        self.forms[name] = PortForm(x.dtype, has_batch_axis=x.shape[:1] == (1,))
-        tensor = self.net.tensor(x, int(x.shape[:1] == (1,)))
+        has_batch_axis = x.shape[:1] == (1,)
+        self.forms[name] = PortForm(x.dtype, has_batch_axis)
+        tensor = self.net.tensor(x, skip=1 if has_batch_axis else 0)
         return self.names.setdefault(tensor, name)
 
     def network(self) -> Network:
@@ -167,7 +163,7 @@ class _Importer:
                 op = node.op if node.op.isidentifier() else repr(node.op)
                 self.problems.setdefault(f"{op} {reason}".strip(), []).append(node.name)
                 self.mixes_samples |= isinstance(reason, MixesSamplesError)
-            except operators.MALFORMED as error:
+            except _MALFORMED as error:
                 raise MisfitError(
                     f"the {node.op} node {node.name!r} is malformed: {error}. "
                     "Check the model with onnx.checker, or export it again."

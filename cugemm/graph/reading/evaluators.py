@@ -12,12 +12,12 @@ from onnx import TensorProto, helper
 
 from cugemm.graph.layers import MAX_TENSOR_ELEMENTS
 from cugemm.graph.nodes import RefusedError, UnsupportedError
+from cugemm.graph.reading.values import Array, Integers
+from cugemm.plan import divide_up
 
-Array = np.ndarray
-Integers = Sequence[int]
 
-
-def either(tensor: Array | None, attribute: Integers | None) -> tuple[int, ...] | None:
+def input_or_attribute(tensor: Array | None, attribute: Integers | None) -> tuple[int, ...] | None:
+    """Whichever of the two the node has."""
     given = attribute if tensor is None else tensor.reshape(-1).tolist()
     return None if given is None else tuple(given)
 
@@ -63,6 +63,10 @@ def cast(x: Array, *, to: int, saturate: int = 1) -> Array:
     return result.astype(np.float32) if result.dtype.kind == "f" else result
 
 
+def cast_like(x: Array, like: Array, *, saturate: int = 1) -> Array:
+    return x.astype(like.dtype)
+
+
 def divide(a: Array, b: Array) -> Array:
     if a.dtype.kind == "f":
         return a / b
@@ -102,11 +106,11 @@ def flatten(x: Array, *, axis: int = 1) -> Array:
 
 
 def squeeze(x: Array, which: Array | None = None, *, axes: Integers | None = None) -> Array:
-    return x.squeeze(either(which, axes))
+    return x.squeeze(input_or_attribute(which, axes))
 
 
 def unsqueeze(x: Array, which: Array | None = None, *, axes: Integers | None = None) -> Array:
-    return np.expand_dims(x, either(which, axes) or ())
+    return np.expand_dims(x, input_or_attribute(which, axes) or ())
 
 
 def reduction(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -118,7 +122,7 @@ def reduction(function: Callable[..., Array]) -> Callable[..., Array]:
         keepdims: int = 1,
         noop_with_empty_axes: int = 0,
     ) -> Array:
-        over = either(which, axes) or (() if noop_with_empty_axes else None)
+        over = input_or_attribute(which, axes) or (() if noop_with_empty_axes else None)
         return function(x, over, keepdims=bool(keepdims)).astype(x.dtype)
 
     return evaluate
@@ -133,7 +137,7 @@ def slices(
 ) -> tuple[slice, ...]:
     """A Slice node as a Python index. Before opset 10, its bounds are attributes."""
     given = (*bounds, None, None, None, None)
-    first, last, chosen, steps = map(either, given, (starts, ends, axes, None))
+    first, last, chosen, steps = map(input_or_attribute, given, (starts, ends, axes, None))
     if first is None or last is None:
         raise ValueError("it has no bounds")
     if chosen and len({range(rank)[axis] for axis in chosen}) < len(chosen):
@@ -163,9 +167,9 @@ def tile(x: Array, repeats: Array) -> Array:
 
 def split_edges(length: int, parts: int, sizes: Array | None, split: Integers | None) -> list[int]:
     """Where each part of a Split begins, and where the last ends."""
-    lengths = either(sizes, split)
+    lengths = input_or_attribute(sizes, split)
     if not lengths:
-        return [min(length, index * -(-length // parts)) for index in range(parts + 1)]
+        return [min(length, index * divide_up(length, parts)) for index in range(parts + 1)]
     if len(lengths) != parts or sum(lengths) != length or min(lengths) < 0:
         raise ValueError(f"it cannot split {length} into {list(lengths)}")
     return [0, *np.cumsum(lengths).tolist()]
@@ -182,13 +186,19 @@ def split(
     return np.split(x, split_edges(x.shape[axis], num_outputs, sizes, split)[1:-1], axis)
 
 
-def along(shape: Integers, axis: int, block_size: int, values: Array) -> Array:
+def spread_along(shape: Integers, axis: int, block_size: int, values: Array) -> Array:
     """Scales or zero points, so that they broadcast over a tensor of `shape`."""
     if block_size:
         return values.take(np.arange(shape[axis]) // block_size, axis)
     if values.size == 1:
         return values.reshape(())
-    return values.reshape(shape[axis], *[1] * (len(shape) - 1 - range(len(shape))[axis]))
+    later_axes = len(shape[axis:]) - 1
+    return values.reshape(shape[axis], *[1] * later_axes)
+
+
+def quantized_dtype(output_dtype: int) -> np.dtype:
+    """What a QuantizeLinear with no zero point makes."""
+    return helper.tensor_dtype_to_np_dtype(output_dtype or TensorProto.UINT8)
 
 
 def quantize_linear(
@@ -202,15 +212,12 @@ def quantize_linear(
     output_dtype: int = 0,
 ) -> Array:
     if zero_point is None:
-        zero_point = np.zeros(
-            (), helper.tensor_dtype_to_np_dtype(output_dtype or TensorProto.UINT8)
-        )
+        zero_point = np.zeros((), quantized_dtype(output_dtype))
     if zero_point.dtype.kind not in "iu":
         raise UnsupportedError(f"to {zero_point.dtype}")
     limits = np.iinfo(zero_point.dtype)
-    steps = np.rint(x / along(x.shape, axis, block_size, scale)) + along(
-        x.shape, axis, block_size, zero_point
-    )
+    scales, zeros = (spread_along(x.shape, axis, block_size, y) for y in (scale, zero_point))
+    steps = np.rint(x / scales) + zeros
     return steps.clip(limits.min, limits.max).astype(zero_point.dtype)
 
 
@@ -219,7 +226,6 @@ def dequantize_linear(
 ) -> Array:
     if x.dtype.kind not in "iu":
         raise UnsupportedError(f"from {x.dtype}")
-    centred = x.astype(np.int64) - (
-        0 if zero_point is None else along(x.shape, axis, block_size, zero_point)
-    )
-    return centred.astype(np.float32) * along(x.shape, axis, block_size, scale)
+    zeros = 0 if zero_point is None else spread_along(x.shape, axis, block_size, zero_point)
+    centred = x.astype(np.int64) - zeros
+    return centred.astype(np.float32) * spread_along(x.shape, axis, block_size, scale)
