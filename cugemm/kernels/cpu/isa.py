@@ -91,8 +91,9 @@ def target_of(isa: InstructionSet) -> tuple[str, str, str]:
     if isa.architecture not in ("", host_architecture()):
         triple = f"{isa.architecture}-unknown-linux-gnu"
     features = list(isa.features or sorted(host_features()))
-    if isa.word_dot == "vpdpwssd":
+    version = llvm.llvm_version_info[0]
+    if isa.word_dot == "vpdpwssd" and version >= 19:
         features.append("fast-dpwssd")  # or LLVM splits it into a multiply and an add
-    if "avx512f" in isa.features and llvm.llvm_version_info[0] < 22:
+    if "avx512f" in isa.features and 18 <= version < 22:
         features.append("evex512")  # until then, the 512-bit registers were a feature of their own
     return triple, isa.cpu or "generic", ",".join(f"+{name}" for name in features)

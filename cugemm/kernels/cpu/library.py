@@ -114,6 +114,7 @@ def _build(isa: InstructionSet, names: list[str]) -> list[bytes]:
     environment = {name: value for name, value in os.environ.items() if "NUMBA_" not in name}
     environment |= {
         "CUGEMM_BUILD_FOR": isa.name,
+        "LLVMLITE_ENABLE_OPAQUE_POINTERS": "1",  # the only kind after llvmlite 0.44
         "NUMBA_OPT": "0",
         "NUMBA_CPU_NAME": "generic",
         "PYTHONPATH": os.pathsep.join([str(_PACKAGE.parent), *filter(None, sys.path)]),
