@@ -1,6 +1,10 @@
+import os
 from pathlib import Path
 
 import pytest
+
+# ONNX Runtime, the tests' oracle, would otherwise send usage statistics.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 

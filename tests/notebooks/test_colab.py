@@ -83,6 +83,11 @@ def execute(python, tmp_path, monkeypatch):
     return execute
 
 
+def files_in(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc")
+    return {path.relative_to(folder) for path in files}
+
+
 def test_the_notebook_goes_from_uploads_to_a_labelled_photo(
     execute, python, repository, float_detector, calibration, tmp_path
 ):
@@ -96,7 +101,8 @@ def test_the_notebook_goes_from_uploads_to_a_labelled_photo(
     assert [picture.size for picture in shown] == [(120, 90)]
     installed = {path.name for path in python.parents[1].glob("lib/*/site-packages/*")}
     assert "cugemm" in installed and not installed & {"numpy", "google", "cupy"}
-    assert list(python.parents[1].glob("lib/*/site-packages/cugemm/kernels/cuda/*.cuh"))
+    (package,) = python.parents[1].glob("lib/*/site-packages/cugemm")
+    assert files_in(package) == files_in(repository / "cugemm")
 
 
 def test_the_notebook_finds_a_synthetic_fire_when_it_is_given_nothing(execute, repository):
