@@ -118,7 +118,20 @@ def up_block(n):
     n.Relu(n.BatchNormalization(x, *n.weights(3, 4), np.ones(4)))
 
 
+def channel_by_channel(n, order):
+    """As torchvision's GoogLeNet normalizes its input."""
+    planes = (n.Unsqueeze(n.Gather("x", np.int64(i), axis=1), [1]) for i in order)
+    n.Concat(*(n.Add(n.Mul(x, n.weights()), n.weights()) for x in planes), axis=1)
+
+
 BLOCKS = {
+    "GoogLeNet's input": (lambda n: channel_by_channel(n, (0, 1, 2)), (3, 4, 6), ""),
+    "channels in another order": (lambda n: channel_by_channel(n, (2, 0, 1)), (3, 4, 6), "Shuffle"),
+    "some channels": (
+        lambda n: channel_by_channel(n, (0, 1)),
+        (3, 4, 6),
+        "Slice Rescale Slice Rescale Concat",
+    ),
     "ResNet's": (lambda n: n.Relu(n.Add(n.conv("x"), "x")), None, "Conv"),
     "attention": (attention, None, "Conv Attention"),
     "shuffle": (

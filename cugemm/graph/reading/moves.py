@@ -9,7 +9,7 @@ import numpy as np
 
 from cugemm.graph import layers
 from cugemm.graph.layers import Shape
-from cugemm.graph.reading import evaluators
+from cugemm.graph.reading import evaluators, spellings
 from cugemm.graph.reading.arithmetic import binary, for_one_sample
 from cugemm.graph.reading.assembly import Assembly, leading_ones
 from cugemm.graph.reading.recovery import as_map_if_free, to_map
@@ -91,7 +91,9 @@ def _joined_maps(net: Assembly, parts: Sequence[Operand], axis: int) -> Value | 
     roles = tuple(CHANNELS if i == axis else maps[0].role(i) for i in range(maps[0].ndim))
     if roles.count(CHANNELS) > 1 or not all(x.fits(roles) for x in maps):
         return None
-    return net.view(maps[0], net.add(layers.Concat, [x.name for x in maps]), roles)
+    names = [x.name for x in maps]
+    joined = spellings.rejoined(net, names) or net.add(layers.Concat, names)
+    return net.view(maps[0], joined, roles)
 
 
 def concat(net: Assembly, *parts: Operand, axis: int) -> Value:

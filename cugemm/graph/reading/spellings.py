@@ -1,4 +1,6 @@
-"""Recognizing the activations that exporters spell out in several nodes."""
+"""Recognizing the activations and normalizations that exporters spell out in several nodes."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -64,3 +66,30 @@ def leaky(net: Assembly, positive: str, negative: str) -> str | None:
     if _affine_source(net, sources[1]) != (sources[0], -1, 0):
         return None
     return net.rescale(sources[0], activation=Activation.LEAKY, slope=-factor.scale)
+
+
+def rejoined(net: Assembly, parts: Sequence[str]) -> str | None:
+    """A Concat as a Rescale, if it puts one map's channels together again, in any order.
+
+    So torchvision's GoogLeNet normalizes its input, and others turn RGB into BGR.
+    """
+    sources: set[str] = set()
+    channels: list[int] = []
+    scales: list[float] = []
+    biases: list[float] = []
+    for part in parts:
+        name, scale, bias = _affine_source(net, part)
+        if not isinstance(run := net.producers[name], layers.Slice):
+            return None
+        sources.add(run.inputs[0])
+        channels += range(run.start, run.stop)
+        scales += [scale] * (run.stop - run.start)
+        biases += [bias] * (run.stop - run.start)
+    source = sources.pop()
+    if sources or sorted(channels) != list(range(net.shapes[source][0])):
+        return None
+    if any(biases) or set(scales) != {1}:
+        # Before the channels move, so that it can merge into what makes them.
+        order = np.argsort(channels)
+        source = net.rescale(source, scale=np.take(scales, order), bias=np.take(biases, order))
+    return net.pick_channels(source, np.array(channels))
