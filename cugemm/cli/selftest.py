@@ -9,6 +9,7 @@ from cugemm.cli.options import threads_option
 from cugemm.cli.terminal import notice, say, with_progress
 from cugemm.errors import DeviceError, KernelBuildError, KernelUnavailableError
 from cugemm.runtime.backends import CPU_INT8_KERNELS, CUDA_INT8_KERNELS, open_backend
+from cugemm.runtime.cpu import CpuBackend
 from cugemm.runtime.selftest import Case, every_case, mismatch
 
 _KERNELS = (*CUDA_INT8_KERNELS, *CPU_INT8_KERNELS)
@@ -57,6 +58,8 @@ def selftest(named: tuple[str, ...], threads: int | None) -> None:
 def _faults(name: str, threads: int | None, all_cases: Sequence[Case]) -> list[str]:
     try:
         with closing(open_backend(name, threads)) as backend:
+            if isinstance(backend, CpuBackend):
+                backend.prebuild(case.plan for case in all_cases)
             shown = with_progress(all_cases, len(all_cases), name)
             return [fault for case in shown if (fault := mismatch(backend, case))]
     except (DeviceError, KernelBuildError) as error:  # A GPU's first-use guard raises the former.

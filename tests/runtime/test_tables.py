@@ -7,7 +7,8 @@ import pytest
 from cugemm import plan
 from cugemm.graph import layers, numpy_functions
 from cugemm.kernels import reference_tensors
-from cugemm.runtime import reference, selftest
+from cugemm.kernels.cpu.isa import INSTRUCTION_SETS
+from cugemm.runtime import backends, reference, selftest
 from cugemm.runtime.lowering import formulas
 from tests.runtime.random_networks import random_network
 
@@ -53,3 +54,7 @@ def test_every_step_has_a_reference_and_a_self_test():
     for kind in (plan.Conv, plan.Depthwise, plan.Rescale):
         rules = [step.epilogue for step in steps if isinstance(step, kind)]
         assert {rule.activation for rule in rules} == set(plan.Activation)
+
+
+def test_every_instruction_set_is_a_kernel():
+    assert list(backends.CPU_INT8_KERNELS) == [f"{name}-int8" for name in INSTRUCTION_SETS]

@@ -1,6 +1,7 @@
 """Choosing an instruction set, and holding its kernels and threads."""
 
 import ctypes
+from collections.abc import Iterable
 from functools import partial
 
 from cugemm.errors import KernelUnavailableError
@@ -8,6 +9,7 @@ from cugemm.kernels.cpu import library
 from cugemm.kernels.cpu.isa import INSTRUCTION_SETS, InstructionSet, find
 from cugemm.plan import Plan
 from cugemm.runtime.cpu.program import CpuProgram
+from cugemm.runtime.cpu.steps import encode
 from cugemm.runtime.cpu.threads import Crew, usable_cores
 from cugemm.runtime.program import Program
 
@@ -35,6 +37,12 @@ class CpuBackend:
 
     def compile(self, plan: Plan) -> Program:
         return CpuProgram(plan, self._isa, self._crew)
+
+    def prebuild(self, plans: Iterable[Plan]) -> None:
+        """Compile their steps' kernels in one build, which is quicker than one for each plan."""
+        steps = (step for plan in plans for step in plan.steps)
+        records = (each for step in steps for each in encode(step, self._isa, 1))
+        self._crew.load(name for each in records for name in each.kernel_names)
 
     def close(self) -> None:
         self._crew.close()
