@@ -20,7 +20,6 @@ NATIVE = [name for name, isa in INSTRUCTION_SETS.items() if not isa.missing_feat
 PAGE_BYTES = 4096
 KERNELS = {
     "chain": "run",
-    "depthwise": "on_integers on_floats",
     "epilogue": "to_bytes to_words to_floats join_low_bytes",
     "gemm": "stage on_bytes on_floats",
     "ingest": "to_bytes to_words to_floats",
@@ -28,18 +27,29 @@ KERNELS = {
     "moves": "max_pool_bytes max_pool_words max_pool_floats move_pixels move_channels lookup "
     "split_words",
     "outputs": "decode decode_anchors emit",
+    "rectangles": "depthwise_on_floats",
     "stem": "stage",
     "tensors": "elementwise reduce softmax matmul",
     "values": "rescale multiply average_pool resize",
 }
 WORD_TILES = ["gemm.on_words", "winograd.in_fives", "winograd.in_fours"]
-WORD_KERNELS = [*WORD_TILES, "one_pixel.convolve", "sparse.choose", "sparse.convolve"]
+WORD_RUNS = [
+    f"rectangles.{name}"
+    for name in ("depthwise_in_pairs", "pointwise_on_words", "shallow_on_words")
+]
+BYTE_RUNS = [
+    f"rectangles.{name}"
+    for name in ("depthwise_in_fours", "pointwise_on_bytes", "shallow_on_bytes")
+]
+WORD_KERNELS = [*WORD_TILES, *WORD_RUNS, "one_pixel.convolve", "sparse.choose", "sparse.convolve"]
 
 
 def build_all(isa):
     """In one go, which is quicker than as each test asks for them."""
     names = [f"{module}.{name}" for module, names in KERNELS.items() for name in names.split()]
-    return library.object_codes(isa, [ENTRY_POINT, *names, *(WORD_KERNELS if isa.word_dot else [])])
+    names += WORD_KERNELS if isa.word_dot else ["rectangles.depthwise_on_integers"]
+    names += BYTE_RUNS if isa.has_exact_byte_dot else []
+    return library.object_codes(isa, [ENTRY_POINT, *names])
 
 
 def write_objects(isa, folder):

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from cugemm.kernels.cpu.isa import INSTRUCTION_SETS, TILE_ROWS, host_architecture
-from tests.cpu.builds import WORD_TILES, require, write_objects
+from tests.cpu.builds import BYTE_RUNS, WORD_RUNS, WORD_TILES, require, write_objects
 
 VECTOR_SETS = [isa for isa in INSTRUCTION_SETS.values() if isa.architecture]
 JUMP = re.compile(r"^(?:j\w+|b\.\w+|cbn?z \w+,) ([0-9a-f]+) ")
@@ -43,12 +43,14 @@ def test_multiplies_fill_their_loops_and_stay_in_registers(built):
     isa, kernels, _ = built
     dots = {"gemm.on_bytes": isa.byte_dot}
     if isa.word_dot:
-        dots |= dict.fromkeys([*WORD_TILES, "depthwise.on_integers"], isa.word_dot)
+        dots |= dict.fromkeys([*WORD_TILES, *WORD_RUNS], isa.word_dot)
+    if isa.has_exact_byte_dot:
+        dots |= dict.fromkeys(BYTE_RUNS, isa.byte_dot)
     for name, dot in dots.items():
         loops = innermost_loops(kernels[name])
         counted = [(sum(dot in line for line in loop), loop) for loop in loops]
         tiles = [(count, loop) for count, loop in counted if count >= TILE_ROWS]
-        assert len(tiles) >= (1 if "depthwise" in name else isa.tile_channels // 16), name
+        assert len(tiles) >= (1 if "rectangles" in name else isa.tile_channels // 16), name
         for count, loop in tiles:
             assert not any(STACK_VECTOR.search(line) for line in loop), "\n".join(loop)
             if not isa.may_saturate:

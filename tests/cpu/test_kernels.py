@@ -159,8 +159,21 @@ def test_random_depthwise_convolutions(backend):
         builder, dtype = CaseBuilder(seed), (UINT8, UINT16, FLOAT32)[seed % 3]
         size = (int(random.integers(13, 30)), int(random.integers(13, 30 if seed % 4 else 150)))
         geometry = pairs(random, (1, 5), (1, 3), (1, 3), (0, 5))
-        shape = ConvShape(size, 32, 32, *geometry)
-        builder.depthwise(shape, builder.source(size, 32, dtype), Ending(target=FLOAT32))
+        channels = (16, 32, 48, 32, 80)[seed % 5]
+        shape = ConvShape(size, channels, channels, *geometry)
+        builder.depthwise(shape, builder.source(size, channels, dtype), Ending(target=FLOAT32))
+        assert selftest.mismatch(backend, builder.finish(str(shape))) is None
+
+
+def test_random_shallow_convolutions(backend):
+    random = np.random.default_rng(6)
+    for seed in range(24):
+        builder, dtype = CaseBuilder(seed), (UINT8, UINT16)[seed % 2]
+        size = (int(random.integers(5, 24)), int(random.integers(7, 30 if seed % 3 else 200)))
+        geometry = pairs(random, (1, 2), (1, 3), (1, 3), (0, 3)) if seed % 4 < 3 else []
+        shape = ConvShape(size, (4, 16, 16)[seed % 3], 16 * (1 + seed % 5), *geometry)
+        ending = Ending(target=(UINT8, UINT16, FLOAT32)[seed // 8], residual=dtype)
+        builder.dense(shape, builder.source(size, shape.channels, dtype), ending)
         assert selftest.mismatch(backend, builder.finish(str(shape))) is None
 
 

@@ -33,8 +33,8 @@ from cugemm.kernels.cpu.vector import (
 )
 from cugemm.plan.codes import Activation
 
-_CHANNELS_BYTES = CHANNELS.itemsize
-_SCALE, _BIAS, _INVERSE_STEP, _ZERO_POINT, _SLOPE = range(0, _CHANNELS_BYTES, 64)
+CHANNELS_BYTES = CHANNELS.itemsize
+SCALE, BIAS, INVERSE_STEP, ZERO_POINT, SLOPE = range(0, CHANNELS_BYTES, 64)
 
 # As many pixels at once as there are registers for, to cover the arithmetic's latency.
 _PIXELS = 8 if ISA.lanes == 16 else 2
@@ -72,7 +72,7 @@ def _add_residual(step: Any, x: Any, places: int, channel: int) -> Any:
 
 
 @inlined
-def _activate(step: Any, activation: int, x: Any, numbers: int) -> Any:
+def activate(step: Any, activation: int, x: Any, numbers: int) -> Any:
     if activation == Activation.SILU:
         return silu(x)
     if activation == Activation.NONE:
@@ -84,13 +84,13 @@ def _activate(step: Any, activation: int, x: Any, numbers: int) -> Any:
     if activation == Activation.CLIP:
         return clip(x, step.low, step.high)
     if activation == Activation.LEAKY:
-        return if_greater(x, 0, x, x * _for_each_pixel(FLOATS, numbers + _SLOPE))
+        return if_greater(x, 0, x, x * load(FLOATS, numbers + SLOPE))
     gate = sigmoid(x)
     return gate if activation == Activation.SIGMOID else x * gate
 
 
 @inlined
-def _steps(x: Any, inverse_step: Any, needs_clamp: int) -> Any:
+def in_steps(x: Any, inverse_step: Any, needs_clamp: int) -> Any:
     steps = in_step(x * inverse_step)
     return in_step(clip(steps, -65535, 65535)) if needs_clamp else steps
 
@@ -101,11 +101,11 @@ def _finisher(size: int) -> Any:
 
     @kernel
     def finish(step: Any, sums: int, pixels: int, count: int, channel: int) -> None:
-        numbers = step.channel_table + (channel >> 4) * _CHANNELS_BYTES
-        scale = _for_each_pixel(FLOATS, numbers + _SCALE)
-        bias = _for_each_pixel(FLOATS, numbers + _BIAS)
-        inverse_step = _for_each_pixel(FLOATS, numbers + _INVERSE_STEP)
-        zero_point = _for_each_pixel(INTEGERS, numbers + _ZERO_POINT)
+        numbers = step.channel_table + (channel >> 4) * CHANNELS_BYTES
+        scale = _for_each_pixel(FLOATS, numbers + SCALE)
+        bias = _for_each_pixel(FLOATS, numbers + BIAS)
+        inverse_step = _for_each_pixel(FLOATS, numbers + INVERSE_STEP)
+        zero_point = _for_each_pixel(INTEGERS, numbers + ZERO_POINT)
         activation, are_floats, needs_clamp = (
             step.activation,
             step.sums_are_floats,
@@ -122,7 +122,7 @@ def _finisher(size: int) -> Any:
             x = upcoming
             if residual_first:
                 x = _add_residual(step, x, places, channel)
-            x = _activate(step, activation, x, numbers)
+            x = activate(step, activation, x, numbers)
             if pending:
                 scatter(target, stride, pending, stored)
             if residual_last:
@@ -132,7 +132,7 @@ def _finisher(size: int) -> Any:
             if size == 4:
                 scatter(target, stride, places, x)
             else:
-                stored = round_steps(_steps(x, inverse_step, needs_clamp), zero_point)
+                stored = round_steps(in_steps(x, inverse_step, needs_clamp), zero_point)
                 pending = places
         if pending:
             scatter(target, stride, pending, stored)

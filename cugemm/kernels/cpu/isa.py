@@ -31,6 +31,21 @@ class InstructionSet:
         """The width of a float matrix product's tile."""
         return max(16, 2 * self.lanes)
 
+    @property
+    def run_pixels(self) -> int:
+        """In a tile of runs: enough sums to cover a multiply's latency."""
+        return 8 if self.lanes == 16 else 4
+
+    @property
+    def run_channels(self) -> int:
+        """The most that such a tile has, where there are registers for two runs."""
+        return 32 if self.lanes == 16 else 16
+
+    @property
+    def has_exact_byte_dot(self) -> bool:
+        """Whether one instruction multiplies any four uint8 by int8, as they lie in memory."""
+        return bool(self.word_dot) and not self.may_saturate
+
     def portable(self) -> "InstructionSet":
         """The same tiles with the dot products spelled out, so that any CPU can test them."""
         dots = ("portable bytes", self.word_dot and "portable words")

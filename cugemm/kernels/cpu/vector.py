@@ -1,7 +1,7 @@
 """Vectors for Numba, in LLVM's target-neutral terms.
 
 A `Vector` may span several registers. Arithmetic operators work lane by lane, wrap on overflow,
-and accept a scalar on either side.
+and accept a scalar on either side, or a shorter vector, which is repeated.
 """
 
 import operator
@@ -29,14 +29,18 @@ class _VectorModel(models.PrimitiveModel):
 
 
 def _as_vector(context: Any, builder: Any, value: Any, given: Any, kind: Vector) -> Any:
-    if isinstance(given, Vector):
+    if given == kind:
         return value
+    if isinstance(given, Vector):
+        return shuffle(builder, value, value, [lane % given.lanes for lane in range(kind.lanes)])
     return broadcast(builder, context.cast(builder, value, given, kind.element), kind.lanes)
 
 
 def _common_kind(*operands: Any) -> Vector | None:
-    kinds = {operand for operand in operands if isinstance(operand, Vector)}
-    return kinds.pop() if len(kinds) == 1 else None
+    kinds = [operand for operand in operands if isinstance(operand, Vector)]
+    if len({kind.element for kind in kinds}) != 1:
+        return None
+    return max(kinds, key=lambda kind: kind.lanes)
 
 
 def _lanewise(operands: Sequence[Any], emit: Callable[..., Any]) -> Any:

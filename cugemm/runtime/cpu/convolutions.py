@@ -16,6 +16,7 @@ from cugemm.plan import FLOAT32, UINT8, UINT16, Activation, Buffer, Conv, Epilog
 from cugemm.runtime.cpu.encoded import Encoded
 from cugemm.runtime.cpu.epilogues import encode_epilogue, encode_window
 from cugemm.runtime.cpu.gemm import cut_for_tiles, encode_gemm, encode_one_pixel
+from cugemm.runtime.cpu.rectangles import encode_shallow, is_shallow
 from cugemm.runtime.cpu.sparse import encode_sparse, most_nonzeros
 
 # Measured on Zen 5.
@@ -29,6 +30,8 @@ def encode_conv(step: Conv, isa: InstructionSet, lanes: int) -> list[Encoded]:
     winograd = bool(isa.word_dot) and _suits_winograd(step, isa)
     if step.source.dtype == UINT16 and (winograd or not isa.word_dot or not _is_one_sum(step)):
         return _encode_byte_planes(step, isa, lanes)
+    if is_shallow(step, isa):
+        return [encode_shallow(step, isa, lanes)]
     dense = _encode_dense(step, isa, lanes)
     cycles = _winograd_cycles(step, isa) if winograd else _direct_cycles(step, isa)
     if limit := most_nonzeros(step, isa, lanes, cycles):

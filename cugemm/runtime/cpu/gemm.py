@@ -69,7 +69,7 @@ def _encode_weights(
         packed[channels] = tile.reshape(-1, matrix.shape[1])
     encoded.parts["weights"] = packed.ctypes.data + encoded.parts["channel"] * depth
     encoded.weights = packed
-    start = _start(step)
+    start = conv_start(step)
     if (isa.byte_dot, dtype) == ("sdot", UINT8):
         start = start + 128 * matrix.sum(axis=1, dtype=np.int32)
     encoded.set(depth=depth, table=encoded.keep(start))
@@ -77,7 +77,8 @@ def _encode_weights(
     encoded.label = f"conv_{_LABELS[dtype]}_{TILE_ROWS}x{widest}_{isa.name}"
 
 
-def _start(step: Conv) -> np.ndarray:
+def conv_start(step: Conv) -> np.ndarray:
+    """int32: what each channel's sum begins at."""
     if step.source.dtype != UINT16:
         return step.epilogue.sum_offset
     weight_sums = step.weights.sum(axis=(1, 2, 3), dtype=np.int64)
@@ -140,7 +141,7 @@ def encode_one_pixel(encoded: Encoded, step: Conv, isa: InstructionSet) -> None:
     weights = encoded.keep(pack(step.weights.reshape(channels, -1), LINE_CHANNELS, 2))
     encoded.weights = encoded.arrays[-1]
     parts["weights"] = weights + parts["channel"] * step.source.channels
-    encoded.set(table=encoded.keep(np.pad(_start(step), (0, LINE_CHANNELS))))
+    encoded.set(table=encoded.keep(np.pad(conv_start(step), (0, LINE_CHANNELS))))
     encoded.staging_bytes = 2 * step.source.channels
     encoded.label = f"conv_s16s8_1x{LINE_CHANNELS}_{isa.name}"
 

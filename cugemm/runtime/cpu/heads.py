@@ -26,8 +26,10 @@ def join_heads(records: Mapping[Step, list[Encoded]]) -> dict[Step, list[Encoded
 
 
 def _can_join(step: Step, records: list[Encoded]) -> bool:
-    stages = [each.kernels.get("stage") for each in records]
-    return isinstance(step, Conv) and step.is_pointwise and stages == ["gemm.stage"]
+    """Whether it is one record, whose kernel takes any range of pixels."""
+    kernels = records[0].kernels
+    takes_ranges = kernels.get("stage") == "gemm.stage" or "pointwise" in kernels["kernel"]
+    return isinstance(step, Conv) and step.is_pointwise and len(records) == 1 and takes_ranges
 
 
 def _chain(links: list[Encoded], logits: set[Buffer]) -> Encoded:

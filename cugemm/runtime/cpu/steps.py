@@ -8,13 +8,16 @@ from cugemm.kernels.cpu.parameters import MAX_BLOCK_PIXELS
 from cugemm.plan import FLOAT32, Step, View
 from cugemm.runtime.cpu import tensors
 from cugemm.runtime.cpu.convolutions import encode_conv
-from cugemm.runtime.cpu.depthwise import encode_depthwise
 from cugemm.runtime.cpu.encoded import TYPE_NAMES, Encoded, bias_of, pattern_of
-from cugemm.runtime.cpu.epilogues import encode_epilogue, encode_window, sum_start
+from cugemm.runtime.cpu.epilogues import encode_rule, encode_window, sum_start
+from cugemm.runtime.cpu.rectangles import encode_depthwise
 
 _INGEST_BLOCK_PIXELS = 8192
 _DECODE_BLOCK_CELLS = 64
 _BLOCK_ROWS = 2
+_RESIZE_BLOCK_ROWS = 16
+_VALUES_BLOCK_BYTES = 32_000
+_RUN_PIXELS = 8  # a multiple of every instruction set's
 
 
 def encode(step: Step, isa: InstructionSet, lanes: int) -> list[Encoded]:
@@ -51,7 +54,7 @@ def _strides_bytes(view: View) -> tuple[int, int]:
 def _encode_values(
     encoded: Encoded, step: plan.Rescale | plan.Multiply | plan.AveragePool | plan.Resize
 ) -> None:
-    encode_epilogue(encoded, step, float_sums=True)
+    encode_rule(encoded, step)
     kernel, terms = "values.rescale", 1
     match step:
         case plan.Multiply(factor=factor):
@@ -61,7 +64,8 @@ def _encode_values(
             if factor.source.pixels > 1:
                 pixels = np.arange(factor.source.pixels, dtype=np.int32)
                 pixels = pixels.reshape(factor.source.shape[:2])
-                encoded.set(columns=encoded.keep(np.broadcast_to(pixels, step.target.shape[:2])))
+                pixels = np.broadcast_to(pixels, step.target.shape[:2]).ravel()
+                encoded.set(columns=encoded.keep(np.pad(pixels, (0, _RUN_PIXELS))))
         case plan.AveragePool():
             kernel, terms = "values.average_pool", step.kernel[0] * step.kernel[1]
             encode_window(encoded, step)
@@ -73,7 +77,16 @@ def _encode_values(
                 taps = getattr(step, name)
                 table = np.column_stack([taps.indices * stride, taps.shares.view(np.int32)])
                 encoded.fields[name] = encoded.keep(table)
-    encoded.cut(kernel, step.target.pixels, MAX_BLOCK_PIXELS, grain=8)
+    if isinstance(step, plan.Resize):
+        encoded.cut(kernel, step.target.height, _RESIZE_BLOCK_ROWS)
+        encoded.staging_bytes = 64 * (2 * step.target.width + _RUN_PIXELS)
+    else:
+        pixel_bytes = sum(
+            each.channels * each.dtype.itemsize for each in (*step.reads, step.target)
+        )
+        most = max(_VALUES_BLOCK_BYTES // pixel_bytes, 8 * _RUN_PIXELS)
+        encoded.cut(kernel, step.target.pixels, most, _RUN_PIXELS)
+        encoded.staging_bytes = 64 * _RUN_PIXELS
     encoded.cut_channels(step.target.channels, step.target.channels)
     encoded.set(table=encoded.keep(sum_start(step, terms)))
 
