@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +17,7 @@ import onnx
 from PIL import Image
 
 import cugemm
+from cugemm.timing import median_seconds, repeat
 
 _TINY = """
 <ir_version: 8, opset_import: ["" : 17]>
@@ -33,18 +33,6 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 
 
-def _medians_s(calls: list[Callable[[], object]], rounds: int, repeats: int = 1) -> list[float]:
-    """The calls take turns, so that a noisy machine slows them alike."""
-    times_s: list[list[float]] = [[] for _ in calls]
-    for _ in range(rounds):
-        for call, times in zip(calls, times_s, strict=True):
-            for _ in range(repeats):
-                start = time.perf_counter()
-                call()
-                times.append(time.perf_counter() - start)
-    return [float(np.median(times)) for times in times_s]
-
-
 def _report_pictures(model: Path, photo: Path, kernel: str) -> None:
     picture = np.array(Image.open(photo))
     networks_s = []
@@ -54,7 +42,7 @@ def _report_pictures(model: Path, photo: Path, kernel: str) -> None:
             partial(session.run, session.preprocess(picture)),
             partial(session.predict, picture),
         ]
-        network_s, predict_s = _medians_s(calls, rounds=20, repeats=10)
+        network_s, predict_s = median_seconds(calls, seconds=5)
         networks_s.append(network_s)
         click.echo(
             f"{threads} threads: run {1000 * network_s:.2f} ms, predict on 1920x1080 "
@@ -76,7 +64,7 @@ def _report_start(model: Path, photo: Path, kernel: str, folder: Path) -> None:
     start = time.perf_counter()
     first_mb = peak_mb()
     click.echo(f"first run: {time.perf_counter() - start:.1f} s, largest process {first_mb:.0f} MB")
-    ours_s, imports_s = _medians_s([partial(launch, command), partial(launch, imports)], rounds=9)
+    ours_s, imports_s = median_seconds([partial(launch, command), partial(launch, imports)], 0)
     click.echo(
         f"later runs: {ours_s:.2f} s, {ours_s / imports_s:.2f}x the {imports_s:.2f} s of importing "
         f"numba, onnx, Pillow and click; {peak_mb():.0f} MB"
@@ -90,7 +78,7 @@ def _report_tiny_model(kernel: str, folder: Path) -> None:
     quantized = cugemm.quantize_onnx(folder / "tiny.onnx", folder / "samples.npy", progress=False)
     quantized.save(folder / "tiny.int8.onnx")
     session = cugemm.load(folder / "tiny.int8.onnx", kernel)
-    (call_s,) = _medians_s([partial(session.run, samples[:1])], rounds=20_000)
+    call_s = np.median(repeat(partial(session.run, samples[:1]), seconds=0.2))
     click.echo(f"a tiny model's run: {1e6 * call_s:.1f} microseconds")
 
 

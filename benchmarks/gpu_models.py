@@ -35,6 +35,7 @@ from cugemm.runtime.cuda.program import CudaProgram
 from cugemm.runtime.lowering import lower
 from cugemm.runtime.program import Detect, Program, picture_tensor
 from cugemm.runtime.reference import ReferenceProgram
+from cugemm.timing import seconds_of
 
 Record = dict[str, Any]
 
@@ -137,11 +138,8 @@ def _launch_times(subject: Subject, backend: CudaBackend, batch: int) -> list[Re
 
 
 def _median_ms(call: Callable[[], object], repeats: int) -> float:
-    stamps = [time.perf_counter()]
-    for _ in range(1 + repeats):
-        call()
-        stamps.append(time.perf_counter())
-    return 1000 * float(np.median(np.diff(stamps)[1:]))
+    call()
+    return 1000 * float(np.median([seconds_of(call) for _ in range(repeats)]))
 
 
 def measure(path: Path, variant: str) -> Record:

@@ -7,7 +7,6 @@ import io
 import json
 import shutil
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, redirect_stdout
 from dataclasses import asdict
@@ -20,7 +19,8 @@ import onnx
 from PIL import Image
 
 import cugemm
-from benchmarks.gpu_timing import repeats_for, timing
+from benchmarks.gpu_timing import event_times_ms, repeats_for, timing
+from cugemm.bench.graphs import float_graph, half_graph
 from cugemm.cli.doctor import machine_findings
 from cugemm.cli.main import cugemm as command_line
 from cugemm.errors import CugemmError, KernelUnavailableError, ModelError
@@ -35,6 +35,7 @@ from cugemm.runtime.cuda.cublas import compare
 from cugemm.runtime.cuda.program import CudaProgram
 from cugemm.runtime.lowering import lower
 from cugemm.runtime.program import Detect, keep_confident
+from cugemm.timing import seconds_of
 
 Records = Iterator[dict[str, Any]]
 
@@ -230,9 +231,7 @@ def _best_times(folder: Path, batches: tuple[int, ...], remark: str = "") -> Rec
         conf = float(np.sort(best)[-min(31, len(best))])
 
         def one_round() -> list[float]:
-            start = time.perf_counter()
-            session.predict(picture, conf)
-            return [1000 * (time.perf_counter() - start)]
+            return [1000 * seconds_of(partial(session.predict, picture, conf))]
 
         found = {"candidates": int((best > conf).sum())}
         yield timing(kernel + remark, "picture to boxes", 1, one_round) | found
@@ -271,29 +270,47 @@ def cublas(folder: Path) -> Records:
         yield asdict(each) | ({} if agrees else {"fault": "the product differs from cuBLAS's"})
 
 
-def _peer_times(folder: Path, capture: Callable[..., Any], batches: tuple[int, ...]) -> Records:
+def _peer_times(
+    folder: Path,
+    name: str,
+    graph: Callable[[Model, int], Any],
+    convert: Callable[..., None],
+    capture: Callable[..., Any],
+    batches: tuple[int, ...],
+) -> Records:
+    """The networks of `cugemm bench`, but with no copy to or from the host."""
     float_model, expected = load_model(folder / "float.onnx"), _expected(folder, "float")
+    source, converted = folder / "peer.onnx", folder / "peer.converted"
     for size in batches:
-        replay = capture(float_model, _batch(folder, size))
-        record = timing(replay.name, "network", size, partial(replay.times_ms, repeats_for(size)))
-        yield record | closeness(replay.output()[: len(expected)], expected[:size], "FP16")
+        onnx.save(graph(float_model, size), source)
+        convert(source, converted, ())
+        inputs = [_batch(folder, size).astype(np.float16)]
+        replay = capture(converted, inputs)
+        output = replay.run(inputs)[0][: len(expected)].astype(np.float32)
+        one_round = partial(event_times_ms, replay.launch, repeats_for(size))
+        yield timing(name, "network", size, one_round) | closeness(output, expected[:size], "FP16")
 
 
 def pytorch(folder: Path) -> Records:
     import torch
 
-    from benchmarks.gpu_torch import Replay
+    from cugemm.bench.runtimes.torch import Replay, convert_for_cuda
 
     if torch.cuda.is_available():
-        yield from _peer_times(folder, Replay, BATCHES)
+        name = f"PyTorch {torch.__version__} FP16"
+        yield from _peer_times(folder, name, float_graph, convert_for_cuda, Replay, BATCHES)
     else:
         yield {"skipped": f"PyTorch {torch.__version__} cannot use this GPU"}
 
 
 def tensorrt(folder: Path) -> Records:
-    from benchmarks.gpu_tensorrt import Replay
+    from tensorrt import __version__ as version
 
-    yield from _peer_times(folder, Replay, (1,))  # Each batch size would need its own slow build.
+    from cugemm.bench.runtimes.tensorrt import Replay, convert
+
+    # Each batch size would need its own slow build.
+    name = f"TensorRT {version} FP16"
+    yield from _peer_times(folder, name, half_graph, convert, lambda path, _: Replay(path), (1,))
 
 
 STAGES: dict[str, Callable[..., Records]] = {

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
-
 from cugemm.runtime import nvml
+from cugemm.timing import repeat, summary
 
 PICTURES_PER_ROUND = 500
 
@@ -42,7 +41,5 @@ def timing(
         usage = nvml.usage_under(call)
         record |= {"clock_mhz": usage.clock_mhz, "power_w": usage.power_w}
     except nvml.UnavailableError:
-        nvml.repeat(call, nvml.SETTLE_S + nvml.MEASURE_S)
-    steady = times_ms[len(times_ms) // 3 :]
-    least, median, p90 = np.percentile(steady, (0, 50, 90)).tolist()
-    return record | {"runs": len(steady), "median_ms": median, "min_ms": least, "p90_ms": p90}
+        repeat(call, nvml.SETTLE_S + nvml.MEASURE_S)
+    return record | summary(times_ms[len(times_ms) // 3 :])

@@ -15,7 +15,9 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 
-from cugemm.compress.comparison import cpu_session, median_seconds, training_samples
+from cugemm.bench.chart import bars
+from cugemm.bench.machine import processor
+from cugemm.compress.comparison import cpu_session, training_samples
 from cugemm.compress.costs import count_macs, count_parameters
 from cugemm.compress.data import TrainingData, open_training_data
 from cugemm.compress.feed import choose_device
@@ -27,6 +29,7 @@ from cugemm.quantize.options import Options
 from cugemm.quantize.quantizer import quantize_model
 from cugemm.tasks.evaluation import DetectorScores, evaluate
 from cugemm.tasks.labelled import open_labelled
+from cugemm.timing import median_seconds
 from recipes import studies
 from recipes.studies import json_stage, model_stage
 
@@ -161,7 +164,7 @@ def text(study: Study, rows: Mapping[str, Row], kernel: str) -> str:
         f"{100 * (final.scores['map50'] - exact.scores['map50']):+.1f} points. "
         f"{bits.count(16)} of its {len(bits)} rounded tensors are int16.\n\n"
         f"- Recovery on labels: {training('labels')}.\n- Distillation: {training('distilled')}.\n"
-        f"- Latency: {kernel} and cpu-fp32 on {studies.processor()}."
+        f"- Latency: {kernel} and cpu-fp32 on {processor()}."
     )
 
 
@@ -171,9 +174,9 @@ def chart(rows: Mapping[str, Row]) -> Figure:
     found = list(rows.values())
     colours = [studies.INT8_COLOUR if x.model.is_quantized else studies.FLOAT_COLOUR for x in found]
     millions = [count_parameters(row.model) / 1e6 for row in found]
-    studies.bars(panels[0], "mAP@0.5", [row.scores["map50"] for row in found], colours, "%.3f")
-    studies.bars(panels[1], "Parameters (millions)", millions, colours, "%.2f")
-    studies.bars(panels[2], "Latency (ms)", [row.latency_ms for row in found], colours, "%.1f")
+    bars(panels[0], "mAP@0.5", [row.scores["map50"] for row in found], colours)
+    bars(panels[1], "Parameters (millions)", millions, colours)
+    bars(panels[2], "Latency (ms)", [row.latency_ms for row in found], colours)
     panels[0].set_yticks(range(len(rows)), list(rows))
     return figure
 

@@ -5,34 +5,31 @@ python -m recipes.sensor_study har/ -o work/sensor
 The folder holds train.npz and test.npz, each with x [N, 6, 128], y, subject and names.
 """
 
-import json
-import subprocess
-import sys
-import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from matplotlib.figure import Figure
 from scipy import stats
 
-from benchmarks.cpu_peers import quantize_for_onnxruntime
+from cugemm.bench.chart import bars
+from cugemm.bench.contest import Rules, compare
+from cugemm.bench.report import Report, figure
+from cugemm.bench.store import open_store
+from cugemm.bench.subject import open_subject
 from cugemm.compress.comparison import cpu_session
 from cugemm.compress.costs import count_parameters
 from cugemm.graph.model import load_model
 from cugemm.tasks.confusion import Confusion
-from cugemm.tasks.samples import evenly_spread
-from recipes import studies, time_one
-from recipes.sensor_models import CALIBRATION_WINDOWS, Trial, Windows
+from recipes import studies
+from recipes.sensor_models import Trial, Windows
 
 STUDENT, DISTILLED = "Student", "Distilled student"
 PTQ, QAT = "Distilled, INT8 by PTQ", "Distilled, INT8 by QAT"
 PUBLISHED = {"Teacher": 0.90, STUDENT: 0.69, DISTILLED: 0.76, PTQ: 0.72, QAT: 0.74}
-OURS = "cugemm INT8"
 
 
 @dataclass
@@ -75,25 +72,19 @@ def trained_rows(trials: Sequence[Trial], test: Windows) -> dict[str, Row]:
     return rows
 
 
-def timed(rows: Mapping[str, Row], trial: Trial, rounds: int) -> dict[str, dict[str, Any]]:
-    """The runtimes take turns in fresh processes. Each reports its round of median latency."""
-    exact, x = rows[DISTILLED].paths[0], trial.windows.x[~trial.is_validation]
-    theirs, sample = trial.folder / "onnxruntime.int8.onnx", trial.folder / "window.npy"
-    windows = x[evenly_spread(len(x), CALIBRATION_WINDOWS), None]
-    quantize_for_onnxruntime(exact, list(windows), theirs)
-    np.save(sample, x[:1])
-    runs = {
-        OURS: ("cugemm", rows[QAT].paths[0]),
-        "ONNX Runtime float": ("onnxruntime", exact),
-        "ONNX Runtime INT8": ("onnxruntime", theirs),
-    }
-    found = defaultdict(list)
-    for _ in range(rounds):
-        for name, (runtime, path) in runs.items():
-            command = [sys.executable, time_one.__file__, runtime, path, sample, str(time.time())]
-            result = json.loads(subprocess.check_output(command))
-            found[name].append({**result, "bytes": path.stat().st_size})
-    return {name: sorted(each, key=lambda x: x["us"])[rounds // 2] for name, each in found.items()}
+def timed(rows: Mapping[str, Row], trial: Trial, seconds: float) -> Report:
+    """`cugemm bench` on the first seed's QAT model. The peer also gets its float form."""
+    windows = trial.folder / "windows.npy"
+    np.save(windows, trial.windows.x[~trial.is_validation])
+    exact, int8 = rows[DISTILLED].paths[0], rows[QAT].paths[0]
+    with (
+        open_subject(exact, int8=int8, calibration=windows) as subject,
+        open_store(subject, None, lambda _: None) as store,
+    ):
+        report = compare(store, Rules(["cpu-int8"], ["onnxruntime"], threads=1, seconds=seconds))
+    if any(row.error for row in report.rows):
+        raise SystemExit("\n".join(report.remarks()))
+    return report
 
 
 def accuracy_text(rows: Mapping[str, Row]) -> str:
@@ -129,29 +120,26 @@ def confusion_text(row: Row, names: Sequence[str]) -> str:
     return f"{heading}\n\n{studies.table(['True, by predicted', *names], lines)}"
 
 
-def speed_text(times: Mapping[str, Mapping[str, Any]]) -> str:
+def speed_text(report: Report) -> str:
     lines = [
         [
-            f"{name} ({found['version']})",
-            *(f"{each:.1f}" for each in found["us"]),
-            f"{found['cold_s']:.2f}",
-            f"{found['peak_mb']:.0f}" if found["peak_mb"] else "-",
-            f"{found['bytes'] / 1024:.1f}",
+            f"{row.name} ({row.version})",
+            *(figure(1000 * time_ms) for time_ms in (row.p50_ms, row.p95_ms, row.p99_ms)),
+            *map(figure, (row.cold_start_s, row.peak_memory_mb, row.file_mb * 1e6 / 1024)),
         ]
-        for name, found in times.items()
+        for row in report.rows
     ]
     header = ["Runtime", "p50 (µs)", "p95", "p99", "Cold start (s)", "Peak (MB)", "File (KiB)"]
-    best_peer = min(found["us"][0] for name, found in times.items() if name != OURS)
     return (
         f"{studies.table(header, lines)}\n\n"
-        f"At p50, cugemm is {best_peer / times[OURS]['us'][0]:.2f}x "
-        f"as fast as the faster of the two. CPU: {studies.processor()}."
+        f"At p50, cugemm is {report.gains[0].gain:.2f}x as fast as the fastest of the others. "
+        f"CPU: {report.machine}."
     )
 
 
-def chart(rows: Mapping[str, Row], times: Mapping[str, Mapping[str, Any]]) -> Figure:
-    figure = Figure((10, 3.4), layout="constrained")
-    left, right = figure.subplots(1, 2, width_ratios=(2, 1))
+def chart(rows: Mapping[str, Row], report: Report) -> Figure:
+    drawing = Figure((10, 3.4), layout="constrained")
+    left, right = drawing.subplots(1, 2, width_ratios=(2, 1))
     for at, (name, row) in enumerate(rows.items()):
         colour = studies.INT8_COLOUR if "INT8" in name else studies.FLOAT_COLOUR
         left.errorbar(row.f1.mean(), at, xerr=half_width(row.f1), fmt="o", color=colour, capsize=3)
@@ -164,11 +152,13 @@ def chart(rows: Mapping[str, Row], times: Mapping[str, Mapping[str, Any]]) -> Fi
     )
     left.spines[["top", "right"]].set_visible(False)
     left.grid(alpha=0.3)
-    colours = [studies.INT8_COLOUR if "INT8" in name else studies.FLOAT_COLOUR for name in times]
-    medians = [found["us"][0] for found in times.values()]
-    studies.bars(right, "p50 (µs)", medians, colours, "%.1f")
-    right.set_yticks(range(len(times)), list(times))
-    return figure
+    times = report.rows
+    colours = [
+        studies.FLOAT_COLOUR if x.precision == "float" else studies.INT8_COLOUR for x in times
+    ]
+    bars(right, "p50 (µs)", [1000 * row.p50_ms for row in times], colours)
+    right.set_yticks(range(len(times)), [row.name for row in times])
+    return drawing
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -176,7 +166,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--seeds", type=int, default=5, choices=range(2, 101), metavar="N")
     parser.add_argument("--effort", type=float, default=1, help="a factor on all epochs")
-    parser.add_argument("--rounds", type=int, default=9, help="fresh processes for each runtime")
+    parser.add_argument("--timing-seconds", type=float, default=2, help="for each runtime")
     given = parser.parse_args(arguments)
     torch.set_num_threads(1)  # More only slow networks this small, and change their sums.
     train, test = (Windows.read(given.data / f"{split}.npz") for split in ("train", "test"))
@@ -185,7 +175,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         for seed in range(given.seeds)
     ]
     rows = trained_rows(trials, test)
-    times = timed(rows, trials[0], given.rounds)
+    times = timed(rows, trials[0], given.timing_seconds)
     parts = [accuracy_text(rows), confusion_text(rows[QAT], test.names), speed_text(times)]
     studies.publish("sensor-study", "\n\n".join(parts), chart(rows, times), given.work, given.docs)
 

@@ -2,15 +2,12 @@
 
 import argparse
 import json
-import platform
-import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from matplotlib import rc_context
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from cugemm.compress.comparison import ALL_INT8, training_samples
@@ -63,25 +60,9 @@ def all_int8(model: Model, data: TrainingData, **options: Any) -> Quantization:
     return quantize_model(model, training_samples(data), Options(rules=ALL_INT8, **options))
 
 
-def processor() -> str:
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
-    return found[1] if found else platform.processor() or platform.machine()
-
-
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     rule = ["---", *["---:"] * (len(header) - 1)]
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, rule, *rows))
-
-
-def bars(
-    axes: Axes, title: str, values: Sequence[float], colours: Sequence[str], form: str
-) -> None:
-    """One bar for each row, from the top down."""
-    axes.bar_label(axes.barh(range(len(values)), values, 0.6, color=colours), fmt=form, padding=3)
-    axes.set(title=title, xticks=[], xlim=(0, 1.25 * max(values)), ylim=(len(values) - 0.5, -0.5))
-    axes.spines[["top", "right", "bottom"]].set_visible(False)
-    axes.tick_params(left=False)
 
 
 def publish(name: str, text: str, chart: Figure, work: Path, docs: Path | None) -> None:

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from cugemm.bench import machine
 from cugemm.bench.entries import OURS, PEERS, Entry, chosen_peers, own_entry, peer_entries
 from cugemm.bench.process import Worker, WorkerError
 from cugemm.bench.report import Report, Row
-from cugemm.bench.runtimes import Setup
+from cugemm.bench.runtimes import Setup, Tensors
 from cugemm.bench.store import Store, size_bytes
 from cugemm.bench.subject import Subject
 from cugemm.errors import InputError
@@ -39,6 +39,7 @@ class Rules:
     batch: int = 1
     seconds: float = 2  # of timing, for each entry
     timeout_s: float = 300  # for any one step of an entry
+    left_out: Collection[str] = ()  # names of rows
 
 
 class _Contestant:
@@ -74,6 +75,7 @@ class _Contestant:
         row.version = self._worker.ask("start", entry.runtime, setup, batches)
         row.cold_start_s = time.perf_counter() - began
         row.file_mb = size_bytes(self.path) / 1e6
+        self._check_answers(len(batches))
 
     def take_turn(self, until_s: float) -> None:
         """One whose calls outlast a turn sits some out, so that all use about the same time."""
@@ -86,10 +88,8 @@ class _Contestant:
             self._cpu_s += cpu_s
 
     def finish(self) -> None:
-        """Its times count only once its outputs have been looked at."""
         assert self._worker
         row, peak_bytes = self.row, self._worker.ask("peak_bytes")
-        self._check_answers()
         row.peak_memory_mb = peak_bytes and peak_bytes / 1e6
         row.runs, times_ms = len(self._times_s), 1000 * np.array(self._times_s)
         row.p50_ms, row.p95_ms, row.p99_ms = np.percentile(times_ms, (50, 95, 99)).tolist()
@@ -108,16 +108,17 @@ class _Contestant:
                 return usage.energy_per_call_mj * usage.calls / usage.seconds / 1000
         return None
 
-    def _samples_outputs(self, outputs: Sequence[np.ndarray]) -> list[list[np.ndarray]]:
-        if not (found := self._subject.unstacked(outputs, self._rules.batch)):
+    def _samples_outputs(self, parts: Sequence[Tensors]) -> list[list[np.ndarray]]:
+        if not (found := self._subject.unstacked(parts, self._rules.batch)):
             raise WorkerError("Its outputs do not have the model's shapes.")
         return found
 
-    def _check_answers(self) -> None:
+    def _check_answers(self, batches: int) -> None:
+        """These runs also warm it up: some runtimes plan their memory on the second."""
         assert self._worker
         model, expected = self._subject.model, self._subject.expected
-        batches = map(self._samples_outputs, self._worker.ask("timed_outputs"))
-        outputs = [each for batch in batches for each in batch][: len(expected)]
+        replies = (self._worker.ask("timed_outputs", index) for index in range(batches))
+        outputs = [each for x in replies for each in self._samples_outputs(x)][: len(expected)]
         with np.errstate(all="ignore"):
             found = agreement(model, expected, [answer(model, each) for each in outputs])
         is_finite = all(np.isfinite(x).all() for each in outputs for x in each)
@@ -162,10 +163,11 @@ def _prepared(store: Store, rules: Rules) -> list[_Contestant]:
         raise InputError(f"A batch of {rules.batch} is over 1 GiB. Give at most {max(most, 1)}.")
     ours = _own_entries(store, rules)
     devices = {entry.device for entry in ours}
-    # Given the float model too, a peer does better to quantize that in its own way.
-    same_file = not subject.model.files
+    has_int8 = any(entry.precision == "INT8" for entry in ours)
     contestants = []
-    for entry in (*ours, *peer_entries(peers, devices, rules.batch, same_file)):
+    for entry in (*ours, *peer_entries(peers, devices, rules.batch, has_int8)):
+        if replace(entry, is_split=False).name in rules.left_out:
+            continue
         each = _Contestant(entry, subject, rules)
         with each.guarded():
             each.path = store.file_for(entry, 1 if entry.is_split else rules.batch, rules.timeout_s)
@@ -187,6 +189,8 @@ def _notes(subject: Subject, rules: Rules, rows: Sequence[Row]) -> Iterator[str]
             "The peers' float model was recovered from this INT8 file, and may have more steps "
             "than the original. For the fairest figures, give FLOAT.onnx --int8 INT8.onnx."
         )
+    if subject.is_scored_on_its_calibration:
+        yield "The samples that are scored also calibrate, which flatters INT8. Give other --calib."
     if rules.threads and rules.threads > usable_cores():
         yield f"Only {usable_cores()} cores are usable, so every runtime got that many threads."
     if rules.peers is None and all(row.runtime == OURS for row in rows):
@@ -195,11 +199,9 @@ def _notes(subject: Subject, rules: Rules, rows: Sequence[Row]) -> Iterator[str]
         yield f"{PEERS[name]} is not timed on the device that these kernels use."
 
 
-def prepare(store: Store, rules: Rules) -> None:
-    """Only make the files that `compare` needs."""
-    for each in _prepared(store, rules):
-        if each.row.error:
-            store.tell(f"{each.row.name}: {each.row.error}")
+def prepare(store: Store, rules: Rules) -> list[str]:
+    """Only make the files that `compare` needs. Gives a line for each failure."""
+    return [each.row.remark for each in _prepared(store, rules) if each.row.error]
 
 
 def compare(store: Store, rules: Rules) -> Report:

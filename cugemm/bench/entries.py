@@ -70,11 +70,15 @@ def chosen_peers(names: Collection[str] | None) -> list[str]:
 
 
 def peer_entries(
-    peers: Collection[str], devices: Collection[str], batch: int, same_file: bool
+    peers: Collection[str], devices: Collection[str], batch: int, has_int8: bool
 ) -> Iterator[Entry]:
     """On a CPU a large batch can overflow the caches, so peers also try its samples one by one."""
     for entry in _PEER_ENTRIES:
-        if entry.runtime in peers and entry.device in devices and same_file >= entry.is_same_file:
+        if (
+            entry.runtime in peers
+            and entry.device in devices
+            and (has_int8 or not entry.is_same_file)
+        ):
             yield entry
             if batch > 1:
                 yield replace(entry, is_split=True)

@@ -1,18 +1,20 @@
 """The ONNX graphs that peers are given."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper, version_converter
 
 from cugemm.graph import layers
 from cugemm.graph.export import to_onnx
 from cugemm.graph.model import Model
 from cugemm.quantize.rounding import with_float_weights
 
-_OLDEST_OPSET = 13  # that has per-channel QDQ
+_OLDEST_OPSET = 11  # whose files the peers' quantizers can be relied on to read
+_PER_CHANNEL_OPSET = 13
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
@@ -65,8 +67,11 @@ def float_graph(model: Model, batch: int) -> onnx.ModelProto | None:
     """
     if proto := as_given(model, batch):
         opset = next(each.version for each in proto.opset_import if each.domain in ("", "ai.onnx"))
-        if opset >= _OLDEST_OPSET:
-            return _retyped(proto, TensorProto.FLOAT16, TensorProto.FLOAT)
+        with suppress(RuntimeError, version_converter.ConvertError):
+            if _OLDEST_OPSET <= opset < _PER_CHANNEL_OPSET:
+                proto = version_converter.convert_version(proto, _PER_CHANNEL_OPSET)
+            if opset >= _OLDEST_OPSET:
+                return _retyped(proto, TensorProto.FLOAT16, TensorProto.FLOAT)
     return _fixed(to_onnx(model), model, batch)
 
 
@@ -92,7 +97,7 @@ def _retyped(proto: onnx.ModelProto, old: int, new: int) -> onnx.ModelProto:
     for attribute in (each for node in graph.node for each in node.attribute):
         if (attribute.name, attribute.i) == ("to", old):
             attribute.i = new
-    for value in (*graph.input, *graph.output):
+    for value in (*graph.input, *graph.output, *graph.value_info):
         if value.type.tensor_type.elem_type == old:
             value.type.tensor_type.elem_type = new
     return proto

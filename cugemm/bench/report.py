@@ -36,6 +36,14 @@ class Row:
     def label(self) -> str:
         return self.name + " (failed)" * bool(self.error) + " (differs)" * self.answers_differ
 
+    @property
+    def remark(self) -> str:
+        if self.error:
+            return f"{self.name} failed. {self.error}"
+        if self.answers_differ:
+            return f"{self.name} differs from the float model, with {self.agreement:.0%} agreement."
+        return ""
+
 
 @dataclass(frozen=True)
 class Gain:
@@ -64,6 +72,14 @@ class Report:
             if ours.runtime == OURS and rivals:
                 found.append(Gain(ours.name, rivals[0][1].name, rivals[0][0] / ours_ms))
         return found
+
+    def remarks(self) -> list[str]:
+        """What to say below the table."""
+        gains = (
+            f"{each.kernel} is {each.gain:.2f}x as fast as the fastest peer: {each.peer}."
+            for each in self.gains
+        )
+        return [*gains, *filter(None, (row.remark for row in self.rows)), *self.notes]
 
     def record(self) -> dict[str, Any]:
         return asdict(self) | {"gains": [asdict(each) for each in self.gains]}

@@ -96,8 +96,8 @@ class Store:
 
     def _graph(self, entry: Entry, batch: int) -> Path | None:
         make, model = graphs.float_graph, self.subject.model
-        if entry.is_same_file and self.subject.int8:
-            make, model = graphs.as_given, self.subject.int8
+        if entry.is_same_file:
+            make, model = graphs.as_given, self._int8_model
         elif entry.precision == "FP16" and entry.runtime != "torch":  # which reads it through us
             make = graphs.half_graph
         if (make, batch) not in self._graphs:
@@ -127,6 +127,10 @@ class Store:
         return self._kept(OURS, ".onnx", [*causes, *map(Path.read_bytes, sources)], quantize)
 
     @cached_property
+    def _int8_model(self) -> Model:
+        return load_model(self._own_int8)
+
+    @cached_property
     def _sample_causes(self) -> object:
         """Reading every sample would take as long as quantizing does."""
         metadata = self.subject.model.metadata
@@ -137,12 +141,11 @@ class Store:
     @cached_property
     def _peer_indices(self) -> list[int]:
         """The samples that cugemm calibrates on, or a few of them if nothing is scored."""
-        subject = self.subject
-        if subject.labelled is None:
-            used, _ = split_samples(subject.samples.count, _USUAL_SAMPLES)
-            return [used[at] for at in evenly_spread(len(used), _SAMPLES_FOR_SPEED)]
-        provenance = (subject.int8 or load_model(self._own_int8)).metadata.provenance
-        return split_samples(subject.samples.count, provenance.get("samples", _USUAL_SAMPLES))[0]
+        total, is_scored = self.subject.samples.count, self.subject.labelled is not None
+        own = self._int8_model.metadata.provenance.get("samples") if is_scored else None
+        used, _ = split_samples(total, max(own, 1) if isinstance(own, int) else _USUAL_SAMPLES)
+        most = total if is_scored else _SAMPLES_FOR_SPEED
+        return [used[at] for at in evenly_spread(len(used), most)]
 
     def _calibration(self, batch: int) -> list[Path]:
         if batch not in self._calibrations:

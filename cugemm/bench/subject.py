@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cugemm.bench.graphs import dequantized
+from cugemm.bench.runtimes import Tensors
 from cugemm.compare.accuracy import matching_float_model
 from cugemm.errors import InputError, ModelError
 from cugemm.graph.model import Model, load_model
@@ -29,7 +30,7 @@ from cugemm.tasks.samples import (
 )
 from cugemm.tasks.synthetic import render_fire
 
-TIMED_SAMPLES = 4  # Kernels that skip zeros are faster on some inputs than on others.
+_TIMED_SAMPLES = 4  # Kernels that skip zeros are faster on some inputs than on others.
 _SYNTHETIC_SAMPLES = 4
 
 
@@ -45,6 +46,13 @@ class Subject:
         parts = (self.model, self.int8, self.samples, self.labelled and self.labelled.samples)
         return [file for part in parts if part for file in part.files]
 
+    @property
+    def is_scored_on_its_calibration(self) -> bool:
+        if self.labelled is None:
+            return False
+        own, scored = (x.pictures or x.files for x in (self.samples, self.labelled.samples))
+        return not set(map(Path.resolve, own)).isdisjoint(map(Path.resolve, scored))
+
     def readable(self, indices: Sequence[int]) -> Iterator[Sample]:
         for index in indices:
             with suppress(UnreadablePictureError):
@@ -52,7 +60,7 @@ class Subject:
 
     @cached_property
     def timed_samples(self) -> list[Sample]:
-        indices = evenly_spread(self.samples.count, TIMED_SAMPLES)
+        indices = evenly_spread(self.samples.count, _TIMED_SAMPLES)
         return list(self.readable(indices)) or [self.samples.read(0)]
 
     @cached_property
@@ -70,8 +78,9 @@ class Subject:
             for name in (port.name for port in self.model.inputs)
         }
 
-    def unstacked(self, outputs: Sequence[np.ndarray], batch: int) -> list[list[np.ndarray]]:
-        """Each sample's outputs, from a worker's flat ones; none if their sizes are wrong."""
+    def unstacked(self, parts: Sequence[Tensors], batch: int) -> list[list[np.ndarray]]:
+        """Each sample's outputs, from those of a batch's parts; none if their sizes are wrong."""
+        outputs = [np.concatenate(each, axis=None) for each in zip(*parts, strict=True)]
         ports = self.model.outputs
         if [x.size for x in outputs] != [batch * math.prod(port.shape) for port in ports]:
             return []
@@ -80,14 +89,16 @@ class Subject:
 
 
 def _synthetic(model: Model) -> Samples:
+    scene = cache(render_fire)
+
     def read(index: int) -> Sample:
         if model.takes_pictures:
-            return {model.inputs[0].name: picture_input(model, render_fire(index))}
+            turned = np.ascontiguousarray(np.rot90(scene(), index))
+            return {model.inputs[0].name: picture_input(model, turned)}
         random = np.random.default_rng(index)
         return {port.name: random.random(port.shape, np.float32) for port in model.inputs}
 
-    samples = [read(index) for index in range(_SYNTHETIC_SAMPLES)]
-    return Samples("synthetic samples", len(samples), samples.__getitem__)
+    return Samples("synthetic samples", _SYNTHETIC_SAMPLES, read)
 
 
 @contextmanager
@@ -118,5 +129,9 @@ def open_subject(
         exact = dequantized(model)
     with ExitStack() as stack:
         labelled = stack.enter_context(open_labelled(data, exact, splits)) if data else None
-        samples = stack.enter_context(open_samples(source, exact)) if source else _synthetic(exact)
+        if source is None:
+            samples = _synthetic(exact)
+        else:
+            preferred = ("train",) if calibration else ("train", "val", "test")
+            samples = stack.enter_context(open_samples(source, exact, preferred))
         yield Subject(exact, model if model.is_quantized else None, samples, labelled)

@@ -24,12 +24,6 @@ def _runtime(name: str) -> ModuleType:
     return import_module(f"cugemm.bench.runtimes.{name}")
 
 
-def _outputs(call: Call) -> list[np.ndarray]:
-    """Each output for the whole batch, flat, since not every file gives it a batch axis."""
-    parts = call()
-    return [np.concatenate(each, axis=None, dtype="f") for each in zip(*parts, strict=True)]
-
-
 class Server:
     """Its methods are the requests."""
 
@@ -66,11 +60,11 @@ class Server:
         found = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
         return 1024 * int(found[1]) if found else None
 
-    def timed_outputs(self) -> list[list[np.ndarray]]:
-        return [_outputs(call) for call in self._calls]
+    def timed_outputs(self, index: int) -> Sequence[Tensors]:
+        return self._calls[index]()
 
-    def outputs(self, inputs: Tensors) -> list[np.ndarray]:
-        return _outputs(self._bound(inputs))
+    def outputs(self, inputs: Tensors) -> Sequence[Tensors]:
+        return self._bound(inputs)()
 
 
 def serve() -> None:
@@ -80,10 +74,11 @@ def serve() -> None:
         method, arguments = pickle.load(sys.stdin.buffer)
         try:
             reply = (getattr(server, method)(*arguments), "")
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             reply = (None, f"{type(error).__name__}: {error}")
-        pickle.dump(reply, replies)
+        pickle.dump(reply, replies, protocol=5)  # which copies no array
         replies.flush()
+        del reply, arguments
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """`cugemm bench`."""
 
+import os
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -41,6 +42,10 @@ def _names(_: click.Context, __: click.Parameter, lists: Sequence[str]) -> list[
     return [name.strip() for names in lists for name in names.split(",")]
 
 
+def _kernels(context: click.Context, option: click.Parameter, lists: Sequence[str]) -> list[str]:
+    return [click.Choice(KERNELS)(name, option, context) for name in _names(context, option, lists)]
+
+
 def _duration(_: click.Context, __: click.Parameter, seconds: float) -> float:
     if not 0 < seconds <= 86_400:
         raise click.BadParameter("give more than 0 seconds, and at most a day.")
@@ -68,7 +73,7 @@ def _duration(_: click.Context, __: click.Parameter, seconds: float) -> float:
     "kernels",
     multiple=True,
     default=["auto"],
-    callback=_names,
+    callback=_kernels,
     metavar="NAMES",
     help=f"Any of {', '.join(KERNELS)}. The default is auto.",
 )
@@ -131,6 +136,8 @@ def bench(
     from cugemm.bench.store import open_store
     from cugemm.bench.subject import open_subject
 
+    if os.name != "posix":
+        raise InputError("`cugemm bench` needs POSIX signals. On Windows, run it under WSL.")
     if split and not data:
         raise InputError("--split chooses a part of --data. Give that too.")
     if keep:
@@ -199,12 +206,5 @@ def _say_report(title: str, report: Report) -> None:
         text_columns=2,
     )
     say()
-    for each in report.gains:
-        say(f"{each.kernel} is {each.gain:.2f}x as fast as the fastest peer, {each.peer}.")
-    for row in rows:
-        if row.error:
-            say(f"{row.name} failed. {row.error}")
-        elif row.answers_differ:
-            say(f"{row.name} differs from the float model: its agreement is {row.agreement:.0%}.")
-    for note in report.notes:
-        say(note)
+    for line in report.remarks():
+        say(line)

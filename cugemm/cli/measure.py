@@ -1,7 +1,6 @@
 """What `run` reports for --bench, --profile and --dump-layers."""
 
 import re
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from cugemm.cli.outputs import Inputs, writing
 from cugemm.cli.terminal import say, say_table
 from cugemm.files import atomic_write
 from cugemm.runtime.program import Profile
+from cugemm.timing import seconds_of, summary
 
 _MOST_WARM_UP_CALLS = 3
 _LONGEST_LAYER_NAME = 120  # characters, leaving room within a file name's 255 bytes
@@ -20,13 +20,7 @@ def bench(call: Callable[[], object], runs: int) -> dict[str, float]:
     """Wall times of `runs` calls, after warming up."""
     for _ in range(min(runs, _MOST_WARM_UP_CALLS)):
         call()
-    times_ms = []
-    for _ in range(runs):
-        start = time.perf_counter()
-        call()
-        times_ms.append((time.perf_counter() - start) * 1000)
-    least, median, p90 = np.percentile(times_ms, (0, 50, 90)).tolist()
-    return {"runs": runs, "median_ms": median, "min_ms": least, "p90_ms": p90}
+    return summary([1000 * seconds_of(call) for _ in range(runs)])
 
 
 def say_bench(results: dict[str, dict[str, float]]) -> None:

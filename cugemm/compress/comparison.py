@@ -1,8 +1,7 @@
 """Measuring models against each other: accuracy, agreement and latency. None of it needs torch."""
 
 import re
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -20,12 +19,12 @@ from cugemm.tasks.agreement import Agreement, Answer, agreement, answer
 from cugemm.tasks.evaluation import DetectorScores, Scores, score_outputs
 from cugemm.tasks.labelled import open_labelled
 from cugemm.tasks.samples import Samples, evenly_spread
+from cugemm.timing import median_seconds
 
 ALL_INT8 = (Rule(re.compile(".*"), Precision.INT8, "every layer"),)
 
 _MOST_SCORED_PICTURES = 500
 _TIMING_SECONDS = 1.0
-_TIMING_ROUNDS = (7, 2000)
 
 
 class Row(NamedTuple):
@@ -122,22 +121,6 @@ def accuracy(models: Sequence[Model], source: Path, data: TrainingData) -> Accur
         columns = [_named_agreement(each, models[0].names) for each in agreements]
     rows = zip(*columns, strict=True)
     return Accuracy(where, [Row(row[0][0], [value for _, value in row]) for row in rows])
-
-
-def median_seconds(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
-    """The calls take turns, so that a busy machine slows them all alike."""
-    rounds: list[list[float]] = []
-    end = time.perf_counter() + seconds
-    while len(rounds) < _TIMING_ROUNDS[0] or (
-        len(rounds) < _TIMING_ROUNDS[1] and time.perf_counter() < end
-    ):
-        rounds.append([])
-        for call in calls:
-            call()  # The one before has pushed its weights out of the cache.
-            start = time.perf_counter()
-            call()
-            rounds[-1].append(time.perf_counter() - start)
-    return np.median(rounds, axis=0).tolist()
 
 
 def latencies(models: Sequence[Model], data: TrainingData | None) -> dict[str, list[float]]:

@@ -1,7 +1,6 @@
 """A GPU's clock, memory, power and energy under load, from NVML. Any reading may be missing."""
 
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 import pynvml
 
 from cugemm.errors import CugemmError
+from cugemm.timing import repeat
 
 # Most GPUs since Ampere report power as the mean of the last second, so that long is discarded.
 SETTLE_S = 1.0
@@ -85,15 +85,6 @@ def describe() -> str:
     return ", ".join(parts)
 
 
-def repeat(call: Callable[[], object], seconds: float) -> tuple[int, float]:
-    """Call at least once, and until `seconds` have passed: how often, and for how long."""
-    calls, start = 0, time.perf_counter()
-    while not calls or time.perf_counter() - start < seconds:
-        call()
-        calls += 1
-    return calls, time.perf_counter() - start
-
-
 def usage_under(call: Callable[[], object]) -> Usage:
     """Repeat `call`, which must wait for the GPU, for three seconds."""
     clocks_mhz: list[int | None] = []
@@ -114,7 +105,7 @@ def usage_under(call: Callable[[], object]) -> Usage:
         sampler.start()
         try:
             before_mj = _read(pynvml.nvmlDeviceGetTotalEnergyConsumption, gpu)
-            calls, seconds = repeat(call, MEASURE_S)
+            times_s = repeat(call, MEASURE_S)
             after_mj = _read(pynvml.nvmlDeviceGetTotalEnergyConsumption, gpu)
         finally:
             done.set()
@@ -123,6 +114,7 @@ def usage_under(call: Callable[[], object]) -> Usage:
         top_clock_mhz = _read(pynvml.nvmlDeviceGetMaxClockInfo, gpu, pynvml.NVML_CLOCK_SM)
         limit_mw = _read(pynvml.nvmlDeviceGetEnforcedPowerLimit, gpu)
 
+    calls, seconds = len(times_s), sum(times_s)
     power_w = _mean(powers_mw, 1000)
     energy_mj, source = None, None
     if before_mj is not None and after_mj is not None and after_mj > before_mj:

@@ -1,7 +1,9 @@
 """The stages on the emulated driver, with a small model."""
 
 import json
+import os
 import shutil
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -10,6 +12,7 @@ import pytest
 
 from benchmarks import gpu_stages, gpu_timing
 from cugemm.runtime import nvml, selftest
+from tests.bench.conftest import STAND_INS
 from tests.cuda.emulator import DeviceArray, emulated_gpu
 
 __all__ = ["emulated_gpu"]
@@ -90,3 +93,18 @@ def test_the_sweeps_winners_are_checked_and_timed(stage):
 def test_the_float_kernel_is_within_its_tolerance(stage):
     (record,) = stage("bytes", "cuda-fp32")
     assert record["relative_error"] < 0.005
+
+
+def test_the_tensorrt_stage_runs_on_a_stand_in(prepared, tmp_path):
+    """In a process of its own, so that no other test meets the stand-ins."""
+    script = """if True:
+        from benchmarks import gpu_stages, gpu_timing
+        gpu_timing.PICTURES_PER_ROUND, gpu_timing.nvml.SETTLE_S, gpu_timing.nvml.MEASURE_S = 1, 0, 0
+        gpu_stages.main("prepared", "tensorrt")"""
+    shutil.copytree(prepared, tmp_path / "prepared")
+    paths = {"PYTHONPATH": os.pathsep.join([str(STAND_INS / "gpu"), *sys.path])}
+    line = subprocess.check_output(
+        [sys.executable, "-c", script], cwd=tmp_path, env=os.environ | paths, text=True
+    )
+    record = json.loads(line.removeprefix(gpu_stages.RECORD_MARK))
+    assert record["median_ms"] > 0 and record["relative_error"] < 0.01

@@ -60,7 +60,7 @@ def test_the_sensor_study_keeps_its_subjects_apart(docs, tmp_path):
     np.testing.assert_allclose(-first.bias / first.scale, x[~held].mean(axis=(0, 2)), rtol=1e-4)
 
     arguments = [tmp_path, "-o", tmp_path / "work", "--docs", docs, "--device=cpu"]
-    sensor_study.main([*map(str, arguments), "--seeds=2", "--effort=0.02", "--rounds=1"])
+    sensor_study.main([*map(str, arguments), "--seeds=2", "--effort=0.02", "--timing-seconds=0.01"])
     page = (docs / "studies.md").read_text("utf-8")
     assert "| True, by predicted | a | b | c |" in page and "| ONNX Runtime INT8 (" in page
 
