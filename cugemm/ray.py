@@ -8,7 +8,8 @@ import numpy as np
 
 from cugemm.errors import InputError
 from cugemm.graph.model import Model, load_model
-from cugemm.session import Session, check_thresholds
+from cugemm.session import Session
+from cugemm.tasks.arguments import check_thresholds
 from cugemm.tasks.batches import is_full
 from cugemm.tasks.detect import DEFAULT_CONF, DEFAULT_IOU
 from cugemm.tasks.pictures import find_pictures, load_picture

@@ -1,12 +1,9 @@
 """A loaded model, ready to run."""
 
-import ctypes
 import logging
 import os
-import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from numbers import Integral, Real
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self, overload
 
@@ -16,31 +13,37 @@ from cugemm.errors import InputError
 from cugemm.graph.model import Model, load_model
 from cugemm.graph.ports import PortForm
 from cugemm.graph.preprocessing import cautions
+from cugemm.heap import return_freed_memory
 from cugemm.plan import FLOAT32
-from cugemm.runtime.backends import Engine, is_cuda, open_engine
+from cugemm.runtime.backends import Engine, open_engine
 from cugemm.runtime.program import Profile, Program
+from cugemm.tasks.arguments import (
+    Inputs,
+    as_picture,
+    as_tensors,
+    as_windows,
+    check_thresholds,
+    is_collection,
+    is_count,
+    is_one_window,
+)
 from cugemm.tasks.batches import picture_batches
 from cugemm.tasks.classify import ClassFinder
 from cugemm.tasks.detect import DEFAULT_CONF, DEFAULT_IOU, detections_in
-from cugemm.tasks.inputs import accepted_kinds, layout_of, picture_input, without_ones
+from cugemm.tasks.inputs import layout_of, picture_input, without_ones
 from cugemm.tasks.overrides import Columns, Names, Numbers, override
-from cugemm.tasks.pictures import PictureSource, check_gpu_picture, is_on_gpu, load_picture
+from cugemm.tasks.pictures import PictureSource, load_picture
 from cugemm.tasks.predictors import (
     Detector,
     PictureClassifier,
+    Result,
     Thresholds,
     classify_samples,
     predictor_for,
 )
 from cugemm.tasks.samples import open_samples
 
-Inputs = Any
-"""An array, or for several inputs a list in the file's order or a dict by name."""
-Result = Any
-"""Detections from a detector, and a Classification from a classifier."""
-
 BUNDLED_DETECTOR = Path(__file__).parent / "bundled" / "fire.int8.onnx"
-_REAL = (float, Real)  # The abstract class is slow to check, so it comes second.
 
 _log = logging.getLogger(__name__)
 
@@ -91,7 +94,7 @@ class Session:
         threads: int | None = None,
         imgsz: int | tuple[int, int] | None = None,
     ) -> None:
-        if threads is not None and not _is_count(threads):
+        if threads is not None and not is_count(threads):
             raise InputError(f"threads must be 1 or more, or None for all cores, not {threads!r}.")
         self._shapes = tuple(port.shape for port in model.inputs_at(imgsz))
         sized = model if imgsz is None else model.at(self._shapes)
@@ -100,7 +103,7 @@ class Session:
         self._has_plain_outputs = all(model.form(name) == PortForm() for name in model.output_names)
         self._cautions = cautions(sized)
         engine = open_engine(model, self._shapes, kernel, threads)
-        self._kernel = engine.kernel
+        self._kernel, self._threads = engine.kernel, threads
         arguments = (model, kernel, threads, imgsz)
         self._loaded: _Loaded | None = _Loaded(engine, sized, predictor_for(sized), arguments)
 
@@ -153,7 +156,7 @@ class Session:
         ):
             outputs = program.run((inputs,))
         else:
-            program, tensors = self._prepare(loaded.engine, inputs)
+            program, tensors = self._prepare(loaded, inputs)
             outputs = program.run(tensors)
         return outputs if self._has_plain_outputs else loaded.model.in_file_form(outputs)
 
@@ -186,13 +189,13 @@ class Session:
         a stack or list of windows, a longer recording, or a .npy, .npz or CSV file.
         """
         if self._task == "series":
-            windows = self._as_windows(image)
+            windows = as_windows(image, self._shapes[0])
             results = list(self.predict_each(windows, conf, iou, limit))
-            return results[0] if self._is_one_window(windows) else results
-        if not hasattr(image, "shape") and _is_collection(image):
+            return results[0] if is_one_window(windows, self._shapes[0]) else results
+        if not hasattr(image, "shape") and is_collection(image):
             return list(self.predict_each(image, conf, iou, limit))
-        wanted = _thresholds(conf, iou, limit)
-        pictures = [self._picture(image)]
+        wanted = check_thresholds(conf, iou, limit)
+        pictures = [as_picture(image, self._kernel)]
         return self._predict(pictures, pictures, wanted)[0]
 
     def predict_each(
@@ -209,14 +212,15 @@ class Session:
         A result keeps a path in place of its pixels, and reads it again to draw. With
         `every_class`, a box is offered for each class above `conf`, as in published scores.
         """
-        wanted = _thresholds(conf, iou, limit, every_class)
+        wanted = check_thresholds(conf, iou, limit, every_class)
         if self._task == "series":
-            with open_samples(self._as_windows(images), self.model) as samples:
+            with open_samples(as_windows(images, self._shapes[0]), self.model) as samples:
                 yield from classify_samples(self.model, self.run, samples, limit)
             return
-        if not _is_collection(images):
+        if not is_collection(images):
             raise InputError("predict_each takes a list of pictures. Give a single one to predict.")
-        for sources, pictures in picture_batches(images, self._picture):
+        load = partial(as_picture, kernel=self._kernel)
+        for sources, pictures in picture_batches(images, load, self._threads):
             yield from self._predict(pictures, sources, wanted)
 
     def preprocess(self, image: PictureSource) -> np.ndarray:
@@ -245,22 +249,22 @@ class Session:
 
     def trace(self, inputs: Inputs) -> dict[str, np.ndarray]:
         """Each layer's stored values [height, width, channels] for one sample, in order."""
-        engine = self._open().engine
-        program, tensors = self._prepare(engine, inputs, one_sample=True)
+        loaded = self._open()
+        program, tensors = self._prepare(loaded, inputs, one_sample=True)
         return program.trace(tensors)
 
     def profile(self, inputs: Inputs, repeats: int = 20) -> Profile:
         """Each layer's median time for one sample."""
-        if not _is_count(repeats):
+        if not is_count(repeats):
             raise InputError(f"repeats must be 1 or more, not {repeats!r}.")
-        engine = self._open().engine
-        program, tensors = self._prepare(engine, inputs, one_sample=True)
+        loaded = self._open()
+        program, tensors = self._prepare(loaded, inputs, one_sample=True)
         return program.profile(tensors, repeats)
 
     def close(self) -> None:
         """Release threads and memory, as soon as calls that are under way have finished."""
         self._loaded = None
-        _return_free_memory()
+        return_freed_memory()
 
     def __enter__(self) -> Self:
         return self
@@ -300,119 +304,15 @@ class Session:
 
     def _predict(
         self, pictures: Sequence[Any], sources: Sequence[PictureSource], wanted: Thresholds
-    ) -> list[Result]:
+    ) -> Sequence[Result]:
         predictor, engine = self._picture_predictor(), self._open().engine
         self._state_cautions()
         return predictor.predict(engine.program(self._shapes), pictures, sources, wanted)
 
-    def _as_windows(self, given: Any) -> Any:
-        if isinstance(given, str | os.PathLike):
-            return given
-        try:
-            is_lazy = isinstance(given, Iterator)
-            return np.asarray([np.array(each) for each in given] if is_lazy else given)
-        except (TypeError, ValueError, RuntimeError):
-            shape = list(self._shapes[0])
-            raise InputError(f"Give sensor windows as arrays of numbers, each {shape}.") from None
-
-    def _is_one_window(self, windows: Any) -> bool:
-        shape = self._shapes[0]
-        return (
-            isinstance(windows, np.ndarray)
-            and without_ones(windows.shape) == without_ones(shape)
-            and (windows.shape == shape or len(windows) > 1)
-        )
-
-    def _picture(self, image: PictureSource) -> Any:
-        """uint8 [height, width, 3], left on the GPU if it is there."""
-        if not is_on_gpu(image):
-            return load_picture(image)
-        self._check_runs_on_gpu("The picture")
-        check_gpu_picture(image)
-        return image
-
-    def _check_runs_on_gpu(self, what: str) -> None:
-        if not is_cuda(self.kernel):
-            raise InputError(
-                f"{what} is on the GPU, but this session runs {self.kernel}. "
-                "Copy it to the host, or load the model with a CUDA kernel."
-            )
-
     def _prepare(
-        self, engine: Engine, inputs: Inputs, *, one_sample: bool = False
+        self, loaded: _Loaded, inputs: Inputs, *, one_sample: bool = False
     ) -> tuple[Program, list[Any]]:
-        expected = self.inputs
-        if isinstance(inputs, Mapping):
-            if set(inputs) != set(expected):
-                raise InputError(f"The model's inputs are {list(expected)}, not {list(inputs)}.")
-            inputs = [inputs[name] for name in expected]
-        elif not isinstance(inputs, list | tuple):
-            inputs = [inputs]
-        if len(inputs) != len(expected):
-            raise InputError(
-                f"Got {len(inputs)} tensors for the inputs {list(expected)}. "
-                "Give one for each input, with a batch stacked along its first axis."
-            )
-        tensors = [
-            self._checked(tensor, name, shape)
-            for tensor, (name, shape) in zip(inputs, expected.items(), strict=True)
-        ]
-        batches = {tensor.shape[0] for tensor in tensors}
-        if len(batches) > 1:
-            raise InputError(f"The inputs' batch sizes differ: {sorted(batches)}. Make them equal.")
-        if one_sample and batches != {1}:
+        tensors = as_tensors(inputs, loaded.model, self._kernel)
+        if one_sample and tensors[0].shape[0] != 1:
             raise InputError("Traces and profiles are of one sample. Give a batch of 1.")
-        return engine.program(tuple(tuple(tensor.shape[1:]) for tensor in tensors)), tensors
-
-    def _checked(self, tensor: Any, name: str, shape: tuple[int, ...]) -> Any:
-        if is_on_gpu(tensor):
-            self._check_runs_on_gpu(f"The input {name!r}")
-        else:
-            try:
-                tensor = np.asarray(tensor)
-            except (TypeError, ValueError, RuntimeError) as error:
-                raise InputError(f"The input {name!r} is not an array: {error}") from None
-            if tensor.dtype.kind not in accepted_kinds(self.model, name):
-                raise InputError(
-                    f"The input {name!r} must be a float array, not {tensor.dtype}. "
-                    "Scale and convert it, or give pictures to Session.predict."
-                )
-            tensor = np.ascontiguousarray(tensor, FLOAT32)
-        given = tuple(tensor.shape)
-        if len(given) != len(shape) + 1 or 0 in given:
-            raise InputError(
-                f"The input {name!r} has shape {list(given)}. "
-                f"Give one like {[1, *shape]}, with the batch first."
-            )
-        return tensor
-
-
-def _return_free_memory() -> None:
-    """glibc would keep freed blocks of up to 32 MiB for the process."""
-    if sys.platform == "linux":
-        with suppress(AttributeError):  # another C library
-            ctypes.CDLL(None).malloc_trim(0)
-
-
-def check_thresholds(conf: float, iou: float) -> None:
-    for name, value in (("conf", conf), ("iou", iou)):
-        if not (isinstance(value, _REAL) and 0 <= float(value) <= 1):
-            raise InputError(f"{name} must be from 0 to 1, not {value!r}.")
-
-
-def _thresholds(
-    conf: float, iou: float, limit: int | None, every_class: bool = False
-) -> Thresholds:
-    check_thresholds(conf, iou)
-    if limit is not None and not _is_count(limit):
-        raise InputError(f"limit must be 1 or more, or None for the default, not {limit!r}.")
-    return Thresholds(conf, iou, limit, every_class)
-
-
-def _is_count(value: object) -> bool:
-    return isinstance(value, Integral) and int(value) > 0
-
-
-def _is_collection(images: object) -> bool:
-    is_file = isinstance(images, str | bytes | bytearray) or hasattr(images, "read")
-    return isinstance(images, Iterable) and not is_file
+        return loaded.engine.program(tuple(tuple(x.shape[1:]) for x in tensors)), tensors

@@ -1,8 +1,8 @@
 """`cugemm eval`."""
 
 import csv
-import io
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +17,21 @@ from cugemm.cli.options import (
     preprocessing_options,
     threads_option,
 )
-from cugemm.cli.outputs import Inputs, as_csv_text, writing
+from cugemm.cli.outputs import Inputs, as_csv_text, csv_file, writing
 from cugemm.cli.terminal import notice, say, say_json, say_table, with_progress
-from cugemm.files import atomic_write
+from cugemm.cli.workers import Workers
 from cugemm.graph.model import load_model
-from cugemm.session import BUNDLED_DETECTOR, Session
+from cugemm.session import BUNDLED_DETECTOR
 from cugemm.tasks.classify import Classification
 from cugemm.tasks.datasets import label_file
 from cugemm.tasks.detect import DEFAULT_CONF
-from cugemm.tasks.evaluation import ClassifierScores, DetectorScores, predictions, score
+from cugemm.tasks.evaluation import (
+    ClassifierScores,
+    DetectorScores,
+    picture_predictions,
+    predictions,
+    score,
+)
 from cugemm.tasks.labelled import Labelled, open_labelled
 from cugemm.tasks.overrides import override
 from cugemm.tasks.predictors import Result
@@ -81,10 +87,11 @@ def evaluate(
         samples, names = labelled.samples, labelled.names
         if csv_path:
             Inputs([*model.files, *samples.files]).check_output(csv_path, [".csv"])
-        with Session(model, kernel, threads, imgsz) as session:
+        with closing(Workers(model, kernel, threads, imgsz, len(samples.pictures))) as workers:
+            session = workers.session
             if model.task == "detect":
                 _note_unlabelled(samples.pictures)
-            results = predictions(session, labelled)
+            results = _predictions(workers, labelled)
             if csv_path:
                 results = _written_to_csv(results, labelled, model.task, csv_path)
             scores = score(model, labelled, with_progress(results, samples.count, "Scoring"))
@@ -108,6 +115,15 @@ def evaluate(
         _say_classifier_scores(scores, names)
 
 
+def _predictions(workers: Workers, labelled: Labelled) -> Iterator[Result]:
+    def predict(paths: list[Path]) -> list[Result]:
+        with workers.borrowed() as session:
+            return list(picture_predictions(session, paths))
+
+    pictures = labelled.samples.pictures
+    return workers.map(predict, pictures) if pictures else predictions(workers.session, labelled)
+
+
 def _note_unlabelled(pictures: Sequence[Path]) -> None:
     if unlabelled := sum(label_file(picture) is None for picture in pictures):
         notice(f"{unlabelled} of {len(pictures)} pictures have no label file, and count as empty.")
@@ -129,14 +145,12 @@ def _written_to_csv(
     results: Iterable[Result], labelled: Labelled, task: str, path: Path
 ) -> Iterator[Result]:
     """Pass the results on; the file appears after the last."""
-    with writing(path), atomic_write(path) as file:
-        text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
-        with text:
-            rows = csv.writer(text)
-            rows.writerow(_DETECTOR_COLUMNS if task == "detect" else _CLASSIFIER_COLUMNS)
-            for index, result in enumerate(results):
-                rows.writerows(_csv_rows(index, result, labelled))
-                yield result
+    with csv_file(path) as text, writing(path):
+        rows = csv.writer(text)
+        rows.writerow(_DETECTOR_COLUMNS if task == "detect" else _CLASSIFIER_COLUMNS)
+        for index, result in enumerate(results):
+            rows.writerows(_csv_rows(index, result, labelled))
+            yield result
 
 
 def _detector_record(scores: DetectorScores, names: Sequence[str]) -> dict[str, Any]:

@@ -15,9 +15,6 @@ from cugemm.tasks.batches import is_full
 from cugemm.tasks.pictures import load_picture
 from cugemm.tasks.records import Record
 
-# Finished batches hold no pixels, so many may wait behind a slow one.
-_BATCHES_PER_WORKER = 4
-
 
 @dataclass
 class _Entry:
@@ -32,10 +29,9 @@ class _Entry:
 
 
 def report_pictures(job: Job, pictures: Sequence[tuple[Path, Targets]]) -> None:
-    workers, entries = job.workers, (_Entry(*each) for each in pictures)
-    ahead = _BATCHES_PER_WORKER * workers.size
+    entries = (_Entry(*each) for each in pictures)
     with progress_bar(len(pictures), "Pictures") as advance:
-        for entry in workers.map(partial(_handle, job), entries, workers.batch, ahead):
+        for entry in job.workers.map(partial(_handle, job), entries):
             if entry.record:  # even if a file could not be written: the results are still good
                 job.printer.print(entry.record)
             if entry.error:

@@ -13,6 +13,7 @@ import click
 from cugemm import __version__
 from cugemm.cli.terminal import describe, notice
 from cugemm.errors import CugemmError
+from cugemm.heap import keep_freed_memory
 
 # Each command's module and function. Only the one in use is imported.
 _COMMANDS = {
@@ -40,6 +41,7 @@ def _command(name: str) -> click.Command:
     try:
         return getattr(import_module(f"cugemm.cli.{_COMMANDS[name]}"), _COMMANDS[name])
     finally:
+        gc.freeze()
         gc.enable()
 
 
@@ -96,6 +98,7 @@ def _prepare_process() -> None:
 
     from PIL import Image
 
+    keep_freed_memory()
     # The picture loader has its own limit, and errors for what matters in a picture.
     Image.MAX_IMAGE_PIXELS = None
     warnings.filterwarnings("ignore", module="PIL")

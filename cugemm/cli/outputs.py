@@ -4,6 +4,7 @@ import io
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, cached_property
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple, TextIO
@@ -37,7 +38,11 @@ class Inputs:
     """The files that a command reads, under whatever name or link they are reached."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        self._identities = set(map(_identity, paths)) - {None}
+        self._paths = list(paths)
+
+    @cached_property
+    def _identities(self) -> set[tuple[int, int] | None]:
+        return set(map(_identity, self._paths)) - {None}
 
     def __contains__(self, path: Path) -> bool:
         return _identity(path) in self._identities
@@ -54,8 +59,8 @@ class Inputs:
 
 def _identity(path: Path) -> tuple[int, int] | None:
     try:
-        # Resolved first: `new/../input` leads to the input as soon as `new` has been made.
-        status = Path(os.path.realpath(path)).stat()
+        # `new/../input` leads to the input as soon as `new` has been made.
+        status = (Path(os.path.realpath(path)) if ".." in path.parts else path).stat()
     except OSError:
         return None
     return (status.st_dev, status.st_ino)
@@ -139,15 +144,15 @@ def _distinct_paths(
     if folder is not None:
         check_folder(folder)
     taken: set[str] = set()
-    paths = []
+    paths, real_folder = [], cache(os.path.realpath)
     for found in files:
         parent = found.path.parent if folder is None else folder / found.subfolder
         for name in names(found):
             # Folded, as many file systems take `A.jpg` and `a.jpg` for the same file.
-            key = os.path.realpath(parent / name).casefold()
-            if key not in taken and parent / name not in inputs:
+            key = f"{real_folder(parent)}/{name}".casefold()
+            if key not in taken and (path := parent / name) not in inputs:
                 taken.add(key)
-                paths.append(parent / name)
+                paths.append(path)
                 break
     return paths
 

@@ -29,13 +29,13 @@ from cugemm.cli.workers import Workers
 from cugemm.errors import InputError
 from cugemm.graph.model import Model, load_model
 from cugemm.runtime.backends import cuda_kernel_for
-from cugemm.session import BUNDLED_DETECTOR, check_thresholds
+from cugemm.session import BUNDLED_DETECTOR
 from cugemm.tasks.addresses import is_address
+from cugemm.tasks.arguments import check_thresholds
 from cugemm.tasks.detect import DEFAULT_CONF, DEFAULT_IOU
 from cugemm.tasks.inputs import layout_of
 from cugemm.tasks.overrides import override
 from cugemm.tasks.pictures import load_picture
-from cugemm.tasks.synthetic import render_fire
 
 _SAMPLE_NAME = "synthetic.jpg"  # No such file is read; the labelled picture is named after it.
 _SECONDS = click.FloatRange(min=0, min_open=True)
@@ -181,6 +181,8 @@ def run(
         elif files:
             _report_files(job, files, targets, given, alarm, is_measuring or bool(given))
         elif uses_sample:
+            from cugemm.tasks.synthetic import render_fire  # NumPy's generators are slow to load.
+
             notice("No SOURCE was given, so this is a synthetic picture, rendered from noise.")
             job.report({"source": "synthetic"}, render_fire(), None, targets[0])
         else:

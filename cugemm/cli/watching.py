@@ -149,7 +149,7 @@ def report_video(job: Job, path: Path, targets: Targets, rule: AlarmRule | None)
         frames, workers = video.frames(), job.workers
         first = list(islice(frames, 1))
         pixels = max((each.stored.width * each.stored.height for each in first), default=1)
-        ahead = workers.size + 1
+        ahead = workers.size + 2
         batch = max(1, min(workers.batch, _MOST_PIXELS_UNDER_WAY // (pixels * ahead)))
         with progress_bar(video.expected_frames or None, path.name) as advance:
             for examined in workers.map(watch.examine, chain(first, frames), batch, ahead):

@@ -1,25 +1,23 @@
 """Many pictures at once: threads that each read, infer and write, with results kept in order."""
 
 import logging
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import islice
+from itertools import chain, islice
 from queue import LifoQueue
-from typing import TypeVar
 
 from cugemm.graph.model import Model
 from cugemm.runtime.backends import BLAS_KERNELS, is_cuda
 from cugemm.runtime.cpu.threads import usable_cores
 from cugemm.session import Session
-
-Item = TypeVar("Item")
-Done = TypeVar("Done")
+from cugemm.tasks.batches import Done, Item, map_ahead
 
 _PICTURES_PER_SESSION = 16  # Opening one costs about as much as this many inferences.
 _MOST_WORKERS = 16  # Each holds its pictures, and a session holds the weights again.
-_GPU_BATCH = 16
+_GPU_BATCH, _CPU_BATCH = 16, 4
+_BATCHES_AHEAD = 4  # for each thread
+_BATCHES_PER_SESSION = 16  # at least, so that all finish at about the same time
 
 
 class Workers:
@@ -47,9 +45,11 @@ class Workers:
         self._open_another = lambda: Session(model, self.session.kernel, threads, imgsz)
         self._sessions = [self.session]
         on_gpu = is_cuda(self.session.kernel)
-        self.batch = _GPU_BATCH if on_gpu else 1
-        # One more than the network can serve, to read or write meanwhile.
-        self.size = min(cores, _MOST_WORKERS) + 1 if on_gpu else count + 1
+        # On a CPU, a short batch lets the decoder and the weights each stay in the caches a while.
+        share = pictures // (_BATCHES_PER_SESSION * count)
+        self.batch = _GPU_BATCH if on_gpu else max(1, min(_CPU_BATCH, share))
+        # A lone session gets a second thread, to read or write meanwhile.
+        self.size = min(cores, _MOST_WORKERS) + 1 if on_gpu else max(2, count)
         self._idle: LifoQueue[Session | None] = LifoQueue()  # None is one that is not yet open.
         for each in [*[None] * (0 if on_gpu else count - 1), self.session]:
             self._idle.put(each)
@@ -79,18 +79,17 @@ class Workers:
         self,
         work: Callable[[list[Item]], list[Done]],
         items: Iterable[Item],
-        batch: int,
-        ahead: int,
+        batch: int | None = None,
+        ahead: int | None = None,
     ) -> Iterator[Done]:
-        """`work` on batches of the items, with at most `ahead` batches under way or unclaimed."""
-        pending: deque[Future[list[Done]]] = deque()
+        """`work` on batches of the items, with at most `ahead` batches under way or unclaimed.
+
+        The default lets many wait behind a slow one, so it is for results that hold no pixels.
+        """
+        batch, ahead = batch or self.batch, ahead or _BATCHES_AHEAD * self.size
         items = iter(items)
-        while chunk := list(islice(items, batch)):
-            pending.append(self._threads.submit(work, chunk))
-            while pending and (len(pending) >= ahead or pending[0].done()):
-                yield from pending.popleft().result()
-        while pending:
-            yield from pending.popleft().result()
+        batches = iter(lambda: list(islice(items, batch)), [])
+        return chain.from_iterable(map_ahead(self._threads, work, batches, ahead))
 
     def _is_new(self, record: logging.LogRecord) -> bool:
         """Every session states the same assumptions about the model."""

@@ -2,16 +2,13 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any
-
-import numpy as np
 
 from cugemm.errors import DeviceError, InputError, KernelUnavailableError, ModelError
 from cugemm.graph.model import Model
 from cugemm.locks import ProcessLock
-from cugemm.runtime.program import Backend, Profile, Program
+from cugemm.runtime.program import Backend, Program
 
 CUDA_INT8_KERNELS = ("cuda-int8-mma", "cuda-int8-fused", "cuda-int8")
 CPU_INT8_KERNELS = ("vnni-int8", "avxvnni-int8", "avx2-int8", "neon-int8", "scalar-int8")
@@ -155,30 +152,4 @@ def _planned_program(model: Model, backend: Backend, is_float: bool, shapes: Sha
 def _blas_program(model: Model, threads: int | None, shapes: Shapes) -> Program:
     from cugemm.runtime.float_graph import FloatProgram
 
-    program = FloatProgram(model, shapes)
-    return program if threads is None else _WithBlasThreads(program, threads)
-
-
-class _WithBlasThreads(Program):
-    """Sets BLAS's thread count during each call. It is process-wide, so calls take turns."""
-
-    _turn = ProcessLock()
-
-    def __init__(self, program: Program, threads: int) -> None:
-        from threadpoolctl import ThreadpoolController
-
-        self._program = program
-        self._limit = partial(ThreadpoolController().limit, limits=threads, user_api="blas")
-
-    def _limited(self, method: Callable[..., Any], *arguments: Any) -> Any:
-        with self._turn.here(), self._limit():
-            return method(*arguments)
-
-    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return self._limited(self._program.run, inputs)
-
-    def trace(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        return self._limited(self._program.trace, inputs)
-
-    def profile(self, inputs: Sequence[np.ndarray], repeats: int) -> Profile:
-        return self._limited(self._program.profile, inputs, repeats)
+    return FloatProgram(model, shapes, threads)

@@ -3,20 +3,28 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from cugemm.graph import layers
 from cugemm.graph.model import Model
 from cugemm.graph.numpy_functions import FUNCTIONS, finish
 from cugemm.graph.walker import walk
+from cugemm.locks import ProcessLock
 from cugemm.runtime.lowering import step_name
 from cugemm.runtime.program import Profile, Program, Timing
 
 
 class FloatProgram(Program):
-    def __init__(self, model: Model, shapes: Sequence[Sequence[int]]) -> None:
+    _turn = ProcessLock()
+
+    def __init__(
+        self, model: Model, shapes: Sequence[Sequence[int]], threads: int | None = None
+    ) -> None:
+        self._threads, self._pools = threads, ThreadpoolController() if threads else None
         model = model.at(shapes)
         self._shapes = model.shapes(shapes)
         self._input_names = [port.name for port in model.inputs]
@@ -27,6 +35,15 @@ class FloatProgram(Program):
             for layer in model.network.layers
         )
         self._network = replace(model.network, layers=dequantized)
+
+    @contextmanager
+    def _on_own_threads(self) -> Iterator[None]:
+        """BLAS's thread count is process-wide, so calls that set it take turns."""
+        if self._pools is None:
+            yield
+            return
+        with self._turn.here(), self._pools.limit(limits=self._threads, user_api="blas"):
+            yield
 
     def _walk(
         self, inputs: Sequence[np.ndarray], sample: int
@@ -42,27 +59,30 @@ class FloatProgram(Program):
         return finish(self._network, kept)
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        samples = [self._outputs(inputs, sample) for sample in range(len(inputs[0]))]
+        with self._on_own_threads():
+            samples = [self._outputs(inputs, sample) for sample in range(len(inputs[0]))]
         return [np.stack(output) for output in zip(*samples, strict=True)]
 
     def trace(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        return {
-            layer.name if isinstance(layer, layers.Input) else layer.output: x.transpose(
-                1, 2, 0
-            ).copy()
-            for layer, x in self._walk(inputs, 0)
-            if layer.makes_map and not isinstance(layer, layers.Concat | layers.Slice)
-        }
+        with self._on_own_threads():
+            return {
+                layer.name if isinstance(layer, layers.Input) else layer.output: x.transpose(
+                    1, 2, 0
+                ).copy()
+                for layer, x in self._walk(inputs, 0)
+                if layer.makes_map and not isinstance(layer, layers.Concat | layers.Slice)
+            }
 
     def _macs(self, layer: layers.Layer) -> int:
         pixels = math.prod(self._shapes[layer.output][1:])
         return pixels * layer.weights.size if isinstance(layer, layers.Conv) else 0
 
     def profile(self, inputs: Sequence[np.ndarray], repeats: int) -> Profile:
-        stamps = [
-            [time.perf_counter(), *(time.perf_counter() for _ in self._walk(inputs, 0))]
-            for _ in range(repeats)
-        ]
+        with self._on_own_threads():
+            stamps = [
+                [time.perf_counter(), *(time.perf_counter() for _ in self._walk(inputs, 0))]
+                for _ in range(repeats)
+            ]
         medians_ms = np.median(np.diff(stamps), axis=0) * 1000
         return Profile(
             tuple(

@@ -13,8 +13,12 @@ _BLOCK = 64
 
 def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Intersection over union [len(first), len(second)]; 0 for boxes with no area."""
-    left, top, right, bottom = first.T[:, :, None]
-    others = np.ascontiguousarray(second.T)
+    return _overlap(first.T[:, :, None], np.ascontiguousarray(second.T))
+
+
+def _overlap(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Of arrays [4, ...] that broadcast."""
+    left, top, right, bottom = boxes
     width = np.minimum(right, others[2]) - np.maximum(left, others[0])
     height = np.minimum(bottom, others[3]) - np.maximum(top, others[1])
     shared = width.clip(0) * height.clip(0)
@@ -32,20 +36,21 @@ def suppress(
     thins the blocks after the first, which few pictures have.
     """
     order = (-scores).argsort(kind="stable")
-    kept: defaultdict[int, list[Box]] = defaultdict(list)
-    all_kept: list[tuple[float, ...]] = []
+    earlier = np.empty((5, 0))
     for start in range(0, len(order), _BLOCK):
         block = order[start : start + _BLOCK]
         if start:
-            block = block[~_beaten(centred[block, :4], class_ids[block], np.array(all_kept), iou)]
-            kept.clear()
+            block = block[~_beaten(centred[block, :4], class_ids[block], earlier, iou)]
+        kept: defaultdict[int, list[Box]] = defaultdict(list)
         columns = (class_ids[block].tolist(), scores[block].tolist(), centred[block, :4].tolist())
         for class_id, score, (x, y, width, height) in zip(*columns, strict=True):
             box = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
             if not _overlaps_any(box, kept[class_id], iou):
                 kept[class_id].append(box)
-                all_kept.append((*box, class_id))
                 yield class_id, score, box
+        if start + _BLOCK < len(order):
+            rows = [(*box, class_id) for class_id, boxes in kept.items() for box in boxes]
+            earlier = np.hstack([earlier, np.reshape(rows, (-1, 5)).T])
 
 
 def _overlaps_any(box: Box, others: list[Box], iou: float) -> bool:
@@ -61,7 +66,12 @@ def _overlaps_any(box: Box, others: list[Box], iou: float) -> bool:
 
 
 def _beaten(centred: np.ndarray, class_ids: np.ndarray, kept: np.ndarray, iou: float) -> np.ndarray:
-    """Which boxes overlap one of their class in `kept`, whose rows are a box and its class."""
+    """Which boxes overlap one of their class in `kept`, [5, count]: corners, then classes."""
     centres, halves = centred[:, :2], centred[:, 2:].astype(np.float64) / 2
-    boxes = np.concatenate([centres - halves, centres + halves], axis=1)
-    return ((overlaps(boxes, kept[:, :4]) > iou) & (class_ids[:, None] == kept[:, 4])).any(axis=1)
+    boxes = np.concatenate([centres - halves, centres + halves], axis=1).T
+    left, top, right, bottom = boxes[:, :, None]
+    meet = (left < kept[2]) & (kept[0] < right) & (top < kept[3]) & (kept[1] < bottom)
+    ours, theirs = np.divmod(np.flatnonzero(meet & (class_ids[:, None] == kept[4])), kept.shape[1])
+    beaten = np.zeros(len(centred), bool)
+    beaten[ours[_overlap(boxes[:, ours], kept[:4, theirs]) > iou]] = True
+    return beaten

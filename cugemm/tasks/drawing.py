@@ -3,18 +3,22 @@
 import colorsys
 import math
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from cugemm.tasks.boxes import Box
 
 Colour = tuple[int, int, int]
-Font = ImageFont.ImageFont | ImageFont.FreeTypeFont
+Words = list[Image.Image]
 
 _NAMED_COLOURS = {"fire": (255, 0, 0), "smoke": (0, 0, 255)}
 _GOLDEN_RATIO = 0.618034  # Steps of this size keep neighbouring classes far apart in hue.
 _RUNNER_UP_COLOUR = (50, 50, 50)
 _SMALLEST_TEXT_PIXELS = 11
+_MOST_LETTERS = 200  # of a name, which then spans any picture
 _TALL_TEXT = "Aly"
 
 
@@ -30,66 +34,88 @@ def class_colour(class_id: int, name: str) -> Colour:
 
 def draw_boxes(image: Image.Image, found: Sequence[tuple[int, str, float, Box]]) -> None:
     """Draw (class id, name, score, box) items in place, the first on top."""
-    line, font = _pen(image)
-    draw = ImageDraw.Draw(image)
+    pen, draw = _Pen.of(image), ImageDraw.Draw(image)
     for class_id, name, _, (x1, y1, x2, y2) in reversed(found):
         corners = (round(x1), round(y1), max(round(x1), x2 - 1), max(round(y1), y2 - 1))
-        draw.rectangle(corners, outline=class_colour(class_id, name), width=line)
+        draw.rectangle(corners, outline=class_colour(class_id, name), width=pen.line)
 
     # Labels come last, so that no box crosses one.
-    height = _label_height(font, line)
-    labels: list[tuple[Box, str, Colour]] = []
+    height = pen.label_height
+    labels: list[tuple[Box, Words, Colour]] = []
+    taken = np.zeros((image.height // pen.line + 1, image.width // pen.line + 1), bool)
+
+    def cells(place: Box) -> np.ndarray:
+        left, top, right, bottom = (int(at) // pen.line for at in place)
+        return taken[top:bottom, left:right]
+
     for class_id, name, score, (x1, y1, _, y2) in found:
-        text = _label_text(name, score)
-        width = draw.textlength(text, font) + 2 * line
+        words = pen.words(name, score)
+        width = pen.label_width(words)
         left = max(0, min(round(x1), image.width - width))
         above, inside, below = round(y1) - height, round(y1), round(y2)
         # Inside a small box, a label would hide the object.
         tops = (above, inside, below) if y2 - y1 > 4 * height else (above, below, inside)
         places = [(left, top, left + width, top + height) for top in tops]
         places = [each for each in places if each[1] >= 0 and each[3] <= image.height]
-        free = (each for each in places if not any(_meet(each, other) for other, _, _ in labels))
+        free = (each for each in places if not cells(each).any())
         place = next(free, places[0] if places else (left, 0, left + width, height))
-        labels.append((place, text, class_colour(class_id, name)))
-    for place, text, colour in reversed(labels):
-        _draw_label(draw, place, text, colour, font, line)
+        cells(place).fill(True)
+        labels.append((place, words, class_colour(class_id, name)))
+    for label in reversed(labels):
+        pen.draw_label(draw, *label)
 
 
 def draw_guesses(image: Image.Image, guesses: Sequence[tuple[int, str, float]]) -> None:
     """Write (class id, name, score) items down the top left corner, in place."""
-    line, font = _pen(image)
-    draw, height = ImageDraw.Draw(image), _label_height(font, line)
+    pen, draw = _Pen.of(image), ImageDraw.Draw(image)
     for row, (class_id, name, score) in enumerate(guesses):
-        text = _label_text(name, score)
-        place = (0, row * height, draw.textlength(text, font) + 2 * line, (row + 1) * height)
+        words, top = pen.words(name, score), row * pen.label_height
         colour = _RUNNER_UP_COLOUR if row else class_colour(class_id, name)
-        _draw_label(draw, place, text, colour, font, line)
+        pen.draw_label(
+            draw, (0, top, pen.label_width(words), top + pen.label_height), words, colour
+        )
 
 
-def _pen(image: Image.Image) -> tuple[int, Font]:
-    """Line width and font, sized by area so that they look the same once fitted to a screen."""
-    side = math.sqrt(image.width * image.height)
-    font = ImageFont.load_default(max(_SMALLEST_TEXT_PIXELS, round(side / 40)))
-    return max(2, round(side / 280)), font
+class _Pen(NamedTuple):
+    line: int  # its width, which is also a label's margin
+    text_size: int
+
+    @classmethod
+    def of(cls, image: Image.Image) -> "_Pen":
+        """Sized by area, so that pictures look the same once fitted to a screen."""
+        side = math.sqrt(image.width * image.height)
+        return cls(max(2, round(side / 280)), max(_SMALLEST_TEXT_PIXELS, round(side / 40)))
+
+    @property
+    def label_height(self) -> int:
+        return _lettering("", self.text_size).height
+
+    def words(self, name: str, score: float) -> Words:
+        texts = (" ".join(name.split())[:_MOST_LETTERS], f" {score:.2f}")
+        return [_lettering(text, self.text_size) for text in texts]
+
+    def label_width(self, words: Words) -> int:
+        return sum(word.width for word in words) + 2 * self.line
+
+    def draw_label(
+        self, draw: ImageDraw.ImageDraw, place: Box, words: Words, colour: Colour
+    ) -> None:
+        is_light = 0.299 * colour[0] + 0.587 * colour[1] + 0.114 * colour[2] > 125
+        draw.rectangle(place, fill=colour)
+        left = place[0] + self.line
+        for word in words:
+            draw.bitmap((left, place[1]), word, "black" if is_light else "white")
+            left += word.width
 
 
-def _label_text(name: str, score: float) -> str:
-    return " ".join([*name.split(), f"{score:.2f}"])
-
-
-def _label_height(font: Font, line: int) -> float:
+@lru_cache(maxsize=256)
+def _lettering(text: str, size: int) -> Image.Image:
+    """A mask as high as a label. Names and scores recur, and are slow to typeset."""
+    font, margin = _font(size), size // 7 + 1
     _, top, _, bottom = font.getbbox(_TALL_TEXT)
-    return bottom - top + 2 * line
+    mask = Image.new("L", (math.ceil(font.getlength(text)), round(bottom - top) + 2 * margin))
+    ImageDraw.Draw(mask).text((0, margin - top), text, 255, font)
+    return mask
 
 
-def _draw_label(
-    draw: ImageDraw.ImageDraw, place: Box, text: str, colour: Colour, font: Font, line: int
-) -> None:
-    is_light = 0.299 * colour[0] + 0.587 * colour[1] + 0.114 * colour[2] > 125
-    draw.rectangle(place, fill=colour)
-    origin = (place[0] + line, place[1] + line - font.getbbox(_TALL_TEXT)[1])
-    draw.text(origin, text, "black" if is_light else "white", font)
-
-
-def _meet(first: Box, second: Box) -> bool:
-    return all(first[low] < second[low + 2] and second[low] < first[low + 2] for low in (0, 1))
+_font = lru_cache(maxsize=16)(ImageFont.load_default)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -79,8 +80,12 @@ def predictions(session: Predictor, labelled: Labelled) -> Iterator[Result]:
     model, samples = session.model, labelled.samples
     if not samples.pictures:
         return classify_samples(model, session.run, samples)
-    limit = EVAL_LIMIT if model.task == "detect" else None
-    return session.predict_each(samples.pictures, EVAL_CONF, EVAL_IOU, limit, every_class=True)
+    return picture_predictions(session, samples.pictures)
+
+
+def picture_predictions(session: Predictor, pictures: Sequence[Path]) -> Iterator[Result]:
+    limit = EVAL_LIMIT if session.model.task == "detect" else None
+    return session.predict_each(pictures, EVAL_CONF, EVAL_IOU, limit, every_class=True)
 
 
 def score_outputs(

@@ -17,6 +17,7 @@ from cugemm.tasks.samples import Samples
 _BATCH_VALUES = 2**18  # Small inputs run in batches, so that calls do not cost more than they do.
 
 Result = Detections | Classification
+"""From a detector, and from a classifier of pictures or sensor windows."""
 
 
 class Thresholds(NamedTuple):

@@ -12,7 +12,7 @@ from cugemm.files import atomic_write
 from cugemm.tasks.video import import_av
 
 # Encoding shares the cores with the network, so these are the fast presets.
-_H264 = ("libx264", {"preset": "superfast", "crf": "23"})
+_H264 = ("libx264", {"preset": "ultrafast", "crf": "23"})
 _VP9 = ("libvpx-vp9", {"deadline": "realtime", "cpu-used": "8", "crf": "32", "b": "0"})
 RECORDED_FORMATS = {
     ".mp4": ("mp4", *_H264),

@@ -27,7 +27,7 @@ def test_a_fork_under_another_threads_call_can_plan_and_run(int8_detector, kerne
     target = (
         "cugemm.runtime.staged.lower_stages"
         if kernel == "cpu-int8"
-        else "cugemm.runtime.float_graph.FloatProgram.run"
+        else "cugemm.runtime.float_graph.FloatProgram._outputs"
     )
 
     def stall(*_, **__):
