@@ -102,9 +102,9 @@ class _Pen(NamedTuple):
     ) -> None:
         is_light = 0.299 * colour[0] + 0.587 * colour[1] + 0.114 * colour[2] > 125
         draw.rectangle(place, fill=colour)
-        left = place[0] + self.line
+        left, top = int(place[0]) + self.line, int(place[1])
         for word in words:
-            draw.bitmap((left, place[1]), word, "black" if is_light else "white")
+            draw.bitmap((left, top), word, "black" if is_light else "white")
             left += word.width
 
 

@@ -3,14 +3,16 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cugemm.errors import InputError
+from cugemm.locks import ProcessLock
 from cugemm.tasks.addresses import is_address, is_camera, public_address
 
 VIDEO_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"}
@@ -31,6 +33,8 @@ _USUAL_RATE = Fraction(25)
 _JITTER_FRAMES = 4  # A time that goes back by more has started over.
 _SHORTEST_STEP_S = 0.001
 _MISSING_TAIL_S = 0.5  # Headers round their durations, and count audio padding.
+
+_log_settings = ProcessLock()
 
 
 class StreamError(InputError):
@@ -68,7 +72,8 @@ def _directions(stored: Any) -> tuple[tuple[int, int], tuple[int, int]]:
 class Video:
     """An open file or connection, to be read once."""
 
-    def __init__(self, name: str, container: Any, is_file: bool) -> None:
+    def __init__(self, name: str, container: Any, complaints: set[str] | None = None) -> None:
+        """A file comes with the `complaints` from opening it."""
         if not (tracks := _video_tracks(container)):
             raise InputError(f"{name}: it has no video track. Give another source.")
         self.name, self._container, self._track = name, container, tracks[0]
@@ -80,11 +85,12 @@ class Video:
         self._duration_s = (container.duration or 0) / 1e6
         self._has_stated_duration = method == "stream"
         # A file on a web server has both a size and a length; a live source lacks one.
-        self.is_live = not is_file and not (
+        self.is_live = complaints is None and not (
             (container.size or 0) > 0 and self._duration_s and method != "bitrate"
         )
         self.expected_frames: int = self._track.frames or round(self._duration_s * self.rate)
-        self._decoded = self._damaged = self._due = 0
+        self._complaints = complaints
+        self._packets = self._decoded = self._damaged = self._due = 0
         self._first_key_stamp: int | None = None
         self._has_frame_per_packet = self._track.codec_context.name in ("h264", "hevc")
         self._end_s = 0.0
@@ -94,17 +100,22 @@ class Video:
         from av import FFmpegError, Packet
 
         try:
-            for packet in self._container.demux():
+            for packet in iter(partial(self._next_packet, self._container.demux()), None):
                 if packet.pts is not None and packet.time_base:
                     end_s = float((packet.pts + (packet.duration or 0)) * packet.time_base)
                     self._end_s = max(self._end_s, end_s)
                 if packet.stream is self._track and packet.size:
+                    self._packets += 1
                     yield packet
         except FFmpegError:
             if self.is_live:
                 raise
             self._damaged += 1  # The frames so far are still good.
         yield Packet()
+
+    def _next_packet(self, packets: Iterator[Any]) -> Any:
+        with nullcontext() if self._complaints is None else _noting_errors(self._complaints):
+            return next(packets, None)
 
     def decode(self, packet: Any) -> list[Any]:
         """Recordings from cameras often have a damaged frame, which is counted and passed over."""
@@ -160,11 +171,36 @@ class Video:
                 f"{self.name}: the video stops after {self._end_s:.1f} of its "
                 f"{self._duration_s:.1f} seconds. Copy it again."
             )
-        if self._damaged or (self._has_frame_per_packet and self._decoded < self._due):
+        has_undecoded = self._has_frame_per_packet and self._decoded < self._due
+        if self._damaged or has_undecoded or self._has_lost_packets():
             raise InputError(
                 f"{self.name}: the video is damaged, so some frames are missing or wrong. "
                 "Copy it again."
             )
+
+    def _has_lost_packets(self) -> bool:
+        """A demuxer passes over damage to the next sound place, and at most logs that."""
+        kind = self._container.format.name
+        if kind == "avi":  # Its header also counts frames that were never captured.
+            return self._packets < len(self._track.index_entries)
+        return kind in (self._complaints or ()) and self._decoded < self.expected_frames
+
+
+@contextmanager
+def _noting_errors(parts: set[str]) -> Iterator[None]:
+    """Add the parts of FFmpeg that log an error. Its log's settings are put back."""
+    from av import logging as log
+
+    with _log_settings.here(), log.Capture() as lines:
+        level, skips_repeats = log.get_level(), log.get_skip_repeated()
+        log.set_level(log.ERROR)
+        log.set_skip_repeated(False)
+        try:
+            yield
+        finally:
+            log.set_level(level)
+            log.set_skip_repeated(skips_repeats)
+            parts.update(part for _, part, _ in lines)
 
 
 def _video_tracks(container: Any) -> list[Any]:
@@ -190,17 +226,19 @@ def import_av(name: str) -> Any:
 @contextmanager
 def open_file(path: Path) -> Iterator[Video]:
     av = import_av(str(path))
+    complaints: set[str] = set()
     with ExitStack() as stack:
         try:
             # A playlist in disguise must not make FFmpeg fetch anything.
             options = {"protocol_whitelist": "none"}
             file = stack.enter_context(path.open("rb", buffering=0))
-            container = stack.enter_context(av.open(file, "r", options=options))
+            with _noting_errors(complaints):  # Opening reads the first seconds.
+                container = stack.enter_context(av.open(file, "r", options=options))
         except (OSError, av.FFmpegError) as error:
             raise InputError(
                 f"{path}: cannot read this video ({error.strerror}). Check that a player shows it."
             ) from None
-        yield Video(str(path), container, is_file=True)
+        yield Video(str(path), container, complaints)
 
 
 def stream_name(source: str) -> str:
@@ -221,7 +259,7 @@ def open_stream(source: str) -> Iterator[Video]:
         with av.open(target, "r", kind, options, timeout=timeout) as container:
             if not _video_tracks(container):
                 raise StreamError(name, "It has no video track", "Give another source.")
-            yield Video(name, container, is_file=False)
+            yield Video(name, container)
     except av.FFmpegError as error:
         # Only this part is safe to show: the error itself holds the whole address.
         reason = "No data in time" if isinstance(error, av.error.ExitError) else error.strerror

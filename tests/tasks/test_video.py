@@ -130,6 +130,27 @@ def test_a_hole_is_an_error_but_a_late_start_is_not(tmp_path, lost):
     assert len(frames) >= 20
 
 
+@pytest.mark.parametrize(
+    ("name", "codec"), [("a.mkv", "libx264"), ("a.webm", "libvpx-vp9"), ("a.avi", "mjpeg")]
+)
+def test_frames_that_the_demuxer_passes_over_are_an_error(tmp_path, name, codec):
+    def short_groups(track):
+        track.codec_context.gop_size = 10
+
+    times_ms = [40 * number + 6000 * (number >= 30) for number in range(40)]  # a new cluster
+    path = write_video(tmp_path / name, grays(40), codec, times_ms=times_ms, prepare=short_groups)
+    assert len(list(read_video(path))) == 40  # A pause is no damage.
+    with open_file(path) as video:
+        start = [packet.pos for packet in video.packets()][15]
+    data = path.read_bytes()
+    header = start - (8 if codec == "mjpeg" else 2)
+    path.write_bytes(data[:header] + bytes(2) + data[header + 2 :])
+    for _ in range(2):  # PyAV hides a message that repeats the last.
+        with pytest.raises(InputError, match="Copy it again"):
+            list(read_video(path))
+    assert av.logging.get_level() is None
+
+
 def test_a_playlist_in_disguise_reads_no_other_file(tmp_path):
     other = write_video(tmp_path / "other.ts", grays(5))
     (tmp_path / "a.mp4").write_text(f"ffconcat version 1.0\nfile {other.name}\n")
