@@ -54,7 +54,7 @@ def finetune(
     from cugemm.compress.training import finetune
 
     check_trainable(model)
-    if model.task == "raw":
+    if not model.has_classes:
         raise InputError(
             "This model gives raw tensors, so it has no loss of its own. "
             "Give a YOLOv5, v8 or 11 detector or a classifier, or use `cugemm distill`."

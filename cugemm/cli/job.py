@@ -99,7 +99,7 @@ class Job:
         Returns the network's outputs, if they were needed.
         """
         session = self.session
-        if picture is None and tensors and session.task in _WHOLE_PATHS:
+        if picture is None and tensors and session.model.predicts_on_pictures:
             picture = input_picture(session.model, tensors[0][0])
         start = time.perf_counter()
         found = self._infer(session, picture, tensors)
@@ -195,8 +195,9 @@ class Job:
             measure.dump_layers(layers, self.dump_folder, self.inputs)
             notice(f"Wrote {len(layers)} layers to {self.dump_folder}")
         calls: dict[str, Any] = {"network": lambda: session.run(inputs)}
-        if given is None and session.task in _WHOLE_PATHS:
-            calls[_WHOLE_PATHS[session.task]] = lambda: self._infer(session, picture, None)
+        if given is None and session.model.predicts_on_pictures:
+            label = _WHOLE_PATHS.get(session.task, "picture_to_result")
+            calls[label] = lambda: self._infer(session, picture, None)
         if self.bench_runs:
             results["bench"] = {
                 name: measure.bench(call, self.bench_runs) for name, call in calls.items()

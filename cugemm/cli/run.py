@@ -149,7 +149,7 @@ def run(
     inputs = Inputs([*model.files, *(each.path for each in files), *filter(None, [input_bin])])
     if table and table != STANDARD_OUTPUT:
         inputs.check_output(table, [".csv"])
-    uses_sample = not (sources or input_bin) and model.task in ("detect", "classify")
+    uses_sample = not (sources or input_bin) and model.predicts_on_pictures
     if not (sources or input_bin or uses_sample or is_measuring):
         raise click.UsageError("Give a picture, a .npy or .npz file, or a tensor with --input-bin.")
     is_drawn = not (as_json or table or yolo) and bool(files or (uses_sample and not is_measuring))
@@ -260,7 +260,7 @@ def _check_task(
 ) -> None:
     if yolo and model.task != "detect":
         raise InputError("--yolo writes boxes, and this model is not a detector. Use --json.")
-    if (table or alarm) and model.task == "raw":
+    if (table or alarm) and not model.has_classes:
         option = "--csv" if table else "--alarm"
         raise InputError(f"{option} needs classes, and this model gives raw tensors. Use --json.")
     if alarm:

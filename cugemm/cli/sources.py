@@ -59,9 +59,7 @@ def targets_for(
     by_default: bool,
 ) -> list[Targets]:
     """Where each file's labelled copy or tensors, and its YOLO text, go."""
-    drawn = [
-        each for each in files if model.task in ("detect", "classify") and not holds_arrays(each)
-    ]
+    drawn = [each for each in files if model.predicts_on_pictures and not holds_arrays(each)]
     if yolo and len(drawn) < len(files):
         raise InputError("--yolo labels pictures and videos, not arrays. Use --json or --csv.")
     if output and len(drawn) < len(files):

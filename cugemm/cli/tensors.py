@@ -36,7 +36,7 @@ def read_tensors(path: Path, model: Model) -> Tensors:
     if not np.isfinite(values).all():
         raise InputError(f"{path}: holds NaN or infinity. Write finite little-endian float32.")
     tensors = [x.reshape(shape) for x, shape in zip(np.split(values, starts), shapes, strict=True)]
-    if model.task in ("detect", "classify"):
+    if model.predicts_on_pictures:
         _note_wrong_range(tensors[0], model.pixel_values)
     return tensors
 

@@ -91,7 +91,7 @@ def compare_models(
         outputs = (errors.add(sample, session.trace(inputs)), session.run(inputs))
         for side, each in zip(answers, outputs, strict=True):
             side.append(answer(model, each))
-        if model.task != "raw":
+        if model.has_classes:
             alone = agreement(model, answers[0][-1:], answers[1][-1:])
             label = samples.pictures[index].name if samples.pictures else f"sample {index}"
             picture = _picture(model, sample, samples.pictures[index] if samples.pictures else None)

@@ -62,7 +62,7 @@ def _row_sources(model: Model, known: list[int]) -> dict[str, list[int]]:
 
 def with_classes(model: Model, names: Sequence[str], seed: int = 0) -> Model:
     """Classes that the model has keep their weights, and new ones start from random weights."""
-    if model.task == "raw" or (model.task != "detect" and len(names) < 2):
+    if not model.has_classes or (model.task != "detect" and len(names) < 2):
         raise InputError("New classes need a detector, or a classifier and two classes or more.")
     if model.head and not model.network.head:
         raise ModelError("New classes need a detector with one output. Export it that way.")

@@ -196,7 +196,7 @@ def training_part(path: Path) -> Path:
 
 
 def _has_labels(path: Path, model: Model) -> bool:
-    if model.task in ("detect", "raw"):
+    if model.task == "detect" or not model.has_classes:
         return model.task == "detect" and is_dataset_yaml(path)
     if path.is_dir():
         return any(at.parent != path for at in sensor_files(path, model) or find_pictures(path))

@@ -76,7 +76,7 @@ def fitted_teacher(student: Model, teacher: Model) -> Model:
             f"The student takes {list(ours)} and the teacher {list(theirs)}. "
             "Give a teacher with the same input."
         )
-    if student.task == "raw" and [x.shape for x in student.outputs] != [
+    if not student.has_classes and [x.shape for x in student.outputs] != [
         x.shape for x in teacher.outputs
     ]:
         raise InputError("The student's outputs have other shapes than the teacher's. Match them.")
@@ -163,7 +163,7 @@ class Teacher(nn.Module):
                 return _zero_like(found)
             answers = prediction(ours.head, found), prediction(theirs.head, taught)
             return answers[0].mismatch(answers[1])  # type: ignore[arg-type]
-        if theirs.task == "raw":
+        if not theirs.has_classes:
             pairs = zip(ours.network.results, theirs.network.results, strict=True)
             return torch.stack([_relative_error(found[a], taught[b]) for a, b in pairs]).sum()
         soft, wanted = (

@@ -68,12 +68,22 @@ class Model:
         return self.metadata.task
 
     @property
+    def has_classes(self) -> bool:
+        """Whether its answers can be scored and trained on. Other models' are only tensors."""
+        return self.task in ("detect", "classify", "series")
+
+    @property
+    def predicts_on_pictures(self) -> bool:
+        """Whether `predict` turns a picture into a result that can be drawn."""
+        return self.takes_pictures and self.task != "raw"
+
+    @property
     def has_names(self) -> bool:
         return self.metadata.names is not None
 
     @cached_property
     def names(self) -> tuple[str, ...]:
-        classes = 0 if self.task == "raw" else class_count(self)
+        classes = class_count(self) if self.has_classes else 0
         return self.metadata.names or tuple(f"class{number}" for number in range(classes))
 
     @cached_property
@@ -251,16 +261,17 @@ def _stride(network: Network, is_dynamic: bool) -> int:
     return math.lcm(*(side.numerator for pair in strides for side in pair))
 
 
-def _completed_metadata(model: Model) -> Metadata:
-    """With the task, and with preprocessing if the model takes pictures."""
+def _described(model: Model) -> Model:
+    """With its task, and with preprocessing if it takes pictures."""
     task, names = task_of(model), model.metadata.names
     how = preprocessing.stated_or_assumed(model, task)
-    if task != "raw" and names is not None and len(names) != class_count(model):
+    model = replace(model, metadata=replace(model.metadata, task=task, preprocessing=how))
+    if model.has_classes and names is not None and len(names) != class_count(model):
         raise ModelError(
             f"its metadata names {len(names)} classes, but it has {class_count(model)}. "
             "Correct the `names` entry, or export the model again."
         )
-    return replace(model.metadata, task=task, preprocessing=how)
+    return model
 
 
 def _load(path: Path) -> Model:
@@ -276,7 +287,7 @@ def _load(path: Path) -> Model:
         reading.forms,
         reading if is_dynamic else None,
     )
-    return replace(model, metadata=_completed_metadata(model))
+    return _described(model)
 
 
 def load_model(path: str | os.PathLike[str]) -> Model:

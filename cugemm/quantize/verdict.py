@@ -115,7 +115,7 @@ def agreement_rows(found: Agreement, task: str, names: Sequence[str]) -> list[tu
     if found.score_shift is not None:
         largest = found.score_shifts[np.abs(found.score_shifts).argmax()]
         rows.append(("Score shift", f"{found.score_shift:+.3f} on average, {largest:+.3f} at most"))
-    if task == "raw" or not found.cases:
+    if not found.expected.size or not found.cases:  # no classes, or nothing found
         return rows
     what = "Detections" if task == "detect" else "Choices"
     rows.append((what, _lost_and_new(found, slice(None))))
@@ -153,7 +153,7 @@ def affordable_samples(model: Model) -> int:
         for layer in model.network.layers
         if isinstance(layer, layers.Conv)
     )
-    kept = sum(math.prod(port.shape) for port in model.outputs) if model.task == "raw" else 1
+    kept = 1 if model.has_classes else sum(port.size for port in model.outputs)
     count = min(int(_BUDGET_MACS // max(macs, 1)), _BUDGET_OUTPUT_VALUES // kept, _MOST_SAMPLES)
     return max(count, _FEWEST_SAMPLES)
 

@@ -67,7 +67,7 @@ def _logarithm(probabilities: np.ndarray) -> np.ndarray:
 def answer(model: Model, outputs: Sequence[np.ndarray]) -> Answer:
     """From the outputs for one sample, with or without a batch axis."""
     arrays = [np.asarray(output, np.float32) for output in outputs]
-    if model.task == "raw":
+    if not model.has_classes:
         return Answer(tuple(array.ravel() for array in arrays))
     if model.task == "detect":
         output = arrays[0].reshape(arrays[0].shape[-2:])
@@ -82,7 +82,7 @@ def answer(model: Model, outputs: Sequence[np.ndarray]) -> Answer:
 
 def agreement(model: Model, expected: Sequence[Answer], actual: Sequence[Answer]) -> Agreement:
     """Compare the float model's answers with another's, to the same samples."""
-    if model.task == "raw":
+    if not model.has_classes:
         return _of_tensors(model, expected, actual)
     measure = _of_detections if model.task == "detect" else _of_choices
     return measure(len(model.names), expected, actual)

@@ -55,7 +55,7 @@ def open_labelled(
     Class ids are the model's; data whose classes mean something else is refused.
     """
     path, splits = Path(data), (split,) if isinstance(split, str) else tuple(split or ())
-    if model.task == "raw":
+    if not model.has_classes:
         raise InputError(
             "This model gives raw tensors, which have no score. "
             "Give a YOLOv5, v8 or 11 detector, or a classifier of pictures or sensor windows."

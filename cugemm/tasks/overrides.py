@@ -90,7 +90,7 @@ def read_names(names: Names) -> tuple[str, ...]:
 
 
 def _fitting_names(model: Model, names: tuple[str, ...]) -> tuple[str, ...]:
-    if model.task == "raw":
+    if not model.has_classes:
         raise InputError("This model gives raw tensors, with no classes to name. Leave names out.")
     if len(names) != class_count(model) or not all(names):
         raise InputError(
