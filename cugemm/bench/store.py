@@ -64,21 +64,21 @@ class Store:
         """None if the entry has no graph that takes this batch."""
         if entry.runtime == OURS:
             return self._own_int8 if entry.precision == "INT8" else self._own(self.subject.model)
-        source = self._graph(entry, batch)
-        if source is None or not entry.converter:
-            return source
+        if not entry.converter:
+            return self._graph(entry, batch)
         calibrates = entry.precision == "INT8"
-
-        def convert(target: Path) -> None:
-            self.tell(f"{'Quantizing' if calibrates else 'Converting'} for {entry.name}")
-            calibration = self._calibration(batch) if calibrates else []
-            with closing(Worker(timeout_s)) as worker:
-                worker.ask("convert", entry.runtime, entry.converter, source, target, calibration)
-
-        causes = [source.read_bytes(), entry.converter, _tool_versions()]
+        causes = [*self._model_causes, batch, entry.converter, _tool_versions()]
         causes.append(_gpu_name() if entry.device == "cuda" else processor())
         causes += [self._sample_causes, self._peer_indices] if calibrates else []
-        return self._kept(f"{entry.runtime}-{entry.precision}", entry.suffix, causes, convert)
+        path = self._kept_path(entry, causes)
+        if not path.exists():
+            if (source := self._graph(entry, batch)) is None:
+                return None
+            self.tell(f"{'Quantizing' if calibrates else 'Converting'} for {entry.name}")
+            calibration = self._calibration(batch) if calibrates else []
+            with _whole_folder(path) as target, closing(Worker(timeout_s)) as worker:
+                worker.ask("convert", entry.runtime, entry.converter, source, target, calibration)
+        return path
 
     def batch_files(self, samples: Iterable[Sample], batch: int) -> list[Path]:
         """The samples in whole batches."""
@@ -116,15 +116,21 @@ class Store:
         subject = self.subject
         if subject.int8:
             return self._own(subject.int8)
-
-        def quantize(target: Path) -> None:
+        code = map(Path.read_bytes, sorted(Path(cugemm.__file__).parent.glob("quantize/*.py")))
+        causes = [*self._model_causes, subject.model.names, self._sample_causes, *code]
+        path = self._kept_path(Entry(OURS, "INT8"), causes)
+        if not path.exists():
             self.tell("Quantizing for cugemm")
             done = quantize_model(subject.model, subject.samples, Options())
-            onnx.save(to_onnx(done.model), target)
+            with _whole_folder(path) as target:
+                onnx.save(to_onnx(done.model), target)
+        return path
 
-        sources = sorted(Path(cugemm.__file__).parent.glob("quantize/*.py"))
-        causes = [to_onnx(subject.model).SerializeToString(), self._sample_causes]
-        return self._kept(OURS, ".onnx", [*causes, *map(Path.read_bytes, sources)], quantize)
+    @cached_property
+    def _model_causes(self) -> list[object]:
+        model, int8 = self.subject.model, self.subject.int8
+        files = model.files or (int8.files if int8 else ())
+        return [_digest(map(Path.read_bytes, files)), [port.shape for port in model.inputs]]
 
     @cached_property
     def _int8_model(self) -> Model:
@@ -153,21 +159,21 @@ class Store:
             self._calibrations[batch] = self.batch_files(samples, batch)
         return self._calibrations[batch]
 
-    def _kept(
-        self, label: str, suffix: str, causes: Iterable[object], make: Callable[[Path], None]
-    ) -> Path:
-        """The folder appears only once it is whole."""
-        folder = self._keep / f"{label.lower()}-{_digest([cugemm.__version__, *causes])}"
-        path = folder / f"model{suffix}"
+    def _kept_path(self, entry: Entry, causes: Iterable[object]) -> Path:
+        name = f"{entry.runtime}-{entry.precision}-{_digest([cugemm.__version__, *causes])}"
+        return self._keep / name.lower() / f"model{entry.suffix}"
+
+
+@contextmanager
+def _whole_folder(path: Path) -> Iterator[Path]:
+    """Gives a place to write `path` and any files beside it. They appear all at once."""
+    with TemporaryDirectory(prefix=".partial", dir=path.parents[1]) as temporary:
+        (partial := Path(temporary, "files")).mkdir()
+        yield partial / path.name
         if not path.exists():
-            with TemporaryDirectory(prefix=".partial", dir=self._keep) as temporary:
-                (partial := Path(temporary, "files")).mkdir()
-                make(partial / path.name)
-                if not path.exists():
-                    shutil.rmtree(folder, ignore_errors=True)
-                with suppress(OSError):  # Another run has just made it.
-                    partial.rename(folder)
-        return path
+            shutil.rmtree(path.parent, ignore_errors=True)
+        with suppress(OSError):  # Another run has just made it.
+            partial.rename(path.parent)
 
 
 def size_bytes(path: Path) -> int:
