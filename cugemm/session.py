@@ -28,14 +28,12 @@ from cugemm.tasks.arguments import (
     is_one_window,
 )
 from cugemm.tasks.batches import picture_batches
-from cugemm.tasks.classify import ClassFinder
-from cugemm.tasks.detect import DEFAULT_CONF, DEFAULT_IOU, detections_in
+from cugemm.tasks.detect import DEFAULT_CONF, DEFAULT_IOU
 from cugemm.tasks.inputs import layout_of, picture_input, without_ones
 from cugemm.tasks.overrides import Columns, Names, Numbers, override
 from cugemm.tasks.pictures import PictureSource, load_picture
 from cugemm.tasks.predictors import (
-    Detector,
-    PictureClassifier,
+    Predictor,
     Result,
     Thresholds,
     classify_samples,
@@ -80,7 +78,7 @@ class _Loaded(NamedTuple):
 
     engine: Engine
     model: Model
-    predictor: Detector | PictureClassifier | None
+    predictor: Predictor | None
     arguments: tuple[Any, ...]
 
 
@@ -236,16 +234,12 @@ class Session:
         iou: float = DEFAULT_IOU,
     ) -> Result:
         """What `predict` gives, from the outputs of `run` on the picture's `preprocess` tensor."""
-        check_thresholds(conf, iou)
-        self._picture_predictor()
+        wanted, predictor = check_thresholds(conf, iou), self._picture_predictor()
         model, shapes = self.model, [np.shape(output) for output in outputs]
         if [*map(without_ones, shapes)] != [without_ones(port.shape) for port in model.outputs]:
             raise InputError(f"Give the list that run returns for one picture, not {shapes}.")
         picture = load_picture(image)
-        if model.task == "detect":
-            return detections_in(model, outputs[0], conf, iou, picture=picture)
-        finder = ClassFinder.of(model)
-        return finder.find(outputs[0], picture.shape[:2], picture)
+        return predictor.postprocess(outputs, picture.shape[:2], picture, wanted)
 
     def trace(self, inputs: Inputs) -> dict[str, np.ndarray]:
         """Each layer's stored values [height, width, channels] for one sample, in order."""
@@ -291,7 +285,7 @@ class Session:
         for line in lines:
             _log.warning("%s", line)
 
-    def _picture_predictor(self) -> Detector | PictureClassifier:
+    def _picture_predictor(self) -> Predictor:
         if (predictor := self._open().predictor) is None:
             self.picture_size()
             outputs = ", ".join(str([1, *port.shape]) for port in self.model.outputs[:4])

@@ -1,12 +1,14 @@
 """For each task, the way from what users have to its results, through a compiled program."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cugemm.graph.model import Model
+from cugemm.plan import Pair
 from cugemm.runtime.program import Detect, Pictures, Program, keep_confident
 from cugemm.tasks.classify import ClassFinder, Classification
 from cugemm.tasks.detect import BoxFinder, Detections
@@ -29,12 +31,17 @@ class Thresholds(NamedTuple):
     every_class: bool = False
 
 
-class Detector:
+class Predictor(ABC):
+    """One task's way from pictures to results."""
+
     def __init__(self, model: Model) -> None:
-        assert model.head and model.metadata.preprocessing
         self._model, self._layout = model, layout_of(model)
-        self._objectness = model.head.objectness
-        self._channels = model.metadata.preprocessing.channels
+
+    @abstractmethod
+    def postprocess(
+        self, outputs: Sequence[np.ndarray], size: Pair, source: PictureSource, wanted: Thresholds
+    ) -> Result:
+        """From the outputs for one picture, whose own height and width are `size`."""
 
     def predict(
         self,
@@ -42,32 +49,65 @@ class Detector:
         pictures: Sequence[Any],
         sources: Sequence[PictureSource],
         wanted: Thresholds,
-    ) -> list[Detections]:
-        finder = BoxFinder(self._model.names, self._layout.size, *wanted)
-        kept = self._anchors(program, pictures, float(finder.conf))
+    ) -> Sequence[Result]:
+        """By way of a float input. Subclasses are quicker where they can hand over bytes."""
+        pictures = [load_picture(picture) for picture in pictures]
+        outputs = program.run([np.stack([picture_input(self._model, each) for each in pictures])])
+        return [
+            self.postprocess(own, picture.shape[:2], source, wanted)
+            for picture, source, *own in zip(pictures, sources, *outputs, strict=True)
+        ]
+
+
+class Detector(Predictor):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        assert model.head and model.metadata.preprocessing
+        self._objectness = model.head.objectness
+        self._channels = model.metadata.preprocessing.channels
+
+    def postprocess(
+        self, outputs: Sequence[np.ndarray], size: Pair, source: PictureSource, wanted: Thresholds
+    ) -> Detections:
+        output = np.asarray(outputs[0], np.float32).reshape(self._model.outputs[0].shape)
+        anchors = keep_confident(output, wanted.conf, self._objectness)
+        return BoxFinder(self._model.names, self._layout.size, *wanted).find(anchors, size, source)
+
+    def predict(
+        self,
+        program: Program,
+        pictures: Sequence[Any],
+        sources: Sequence[PictureSource],
+        wanted: Thresholds,
+    ) -> Sequence[Result]:
+        if self._channels == "gray":
+            return super().predict(program, pictures, sources, wanted)
+        if self._channels == "BGR":
+            pictures = [load_picture(load_picture(picture)[..., ::-1]) for picture in pictures]
+        model, (size, _, channels_last) = self._model, self._layout
+        finder, conf = BoxFinder(model.names, size, *wanted), float(wanted.conf)
+        request = Detect(
+            size, model.pixel_values, conf, self._objectness, channels_last=channels_last
+        )
+        kept = program.detect(pictures, request)
         return [
             finder.find(anchors, picture.shape[:2], source)
             for anchors, picture, source in zip(kept, pictures, sources, strict=True)
         ]
 
-    def _anchors(self, program: Program, pictures: Sequence[Any], conf: float) -> list[np.ndarray]:
-        model, (size, _, channels_last) = self._model, self._layout
-        if self._channels != "RGB":
-            pictures = [load_picture(picture) for picture in pictures]
-        if self._channels == "gray":
-            outputs = (program.run([picture_input(model, each)[None]])[0] for each in pictures)
-            return [keep_confident(output[0], conf, self._objectness) for output in outputs]
-        if self._channels == "BGR":
-            pictures = [load_picture(picture[..., ::-1]) for picture in pictures]
-        table = model.pixel_values
-        request = Detect(size, table, conf, self._objectness, channels_last=channels_last)
-        return program.detect(pictures, request)
 
-
-class PictureClassifier:
+class PictureClassifier(Predictor):
     def __init__(self, model: Model) -> None:
-        self._model, self._layout = model, layout_of(model)
+        super().__init__(model)
         self._finder = ClassFinder.of(model)
+
+    def _finder_for(self, wanted: Thresholds) -> ClassFinder:
+        return self._finder._replace(limit=wanted.limit) if wanted.limit else self._finder
+
+    def postprocess(
+        self, outputs: Sequence[np.ndarray], size: Pair, source: PictureSource, wanted: Thresholds
+    ) -> Classification:
+        return self._finder_for(wanted).find(outputs[0], size, source)
 
     def predict(
         self,
@@ -75,24 +115,27 @@ class PictureClassifier:
         pictures: Sequence[Any],
         sources: Sequence[PictureSource],
         wanted: Thresholds,
-    ) -> list[Classification]:
+    ) -> Sequence[Result]:
         model, (size, channels, channels_last) = self._model, self._layout
-        pictures = [load_picture(picture) for picture in pictures]
         if channels == 1:
-            (output,) = program.run([np.stack([picture_input(model, each) for each in pictures])])
-        else:
-            request = Pictures(size, model.pixel_values, channels_last=channels_last)
-            canvases = [picture_canvas(model, picture) for picture in pictures]
-            (output,) = program.run_pictures(canvases, request)
-        finder = self._finder._replace(limit=wanted.limit) if wanted.limit else self._finder
-        return finder.find_each(output, [picture.shape[:2] for picture in pictures], sources)
+            return super().predict(program, pictures, sources, wanted)
+        pictures = [load_picture(picture) for picture in pictures]
+        request = Pictures(size, model.pixel_values, channels_last=channels_last)
+        canvases = [picture_canvas(model, picture) for picture in pictures]
+        (output,) = program.run_pictures(canvases, request)
+        sizes = [picture.shape[:2] for picture in pictures]
+        return self._finder_for(wanted).find_each(output, sizes, sources)
 
 
-def predictor_for(model: Model) -> Detector | PictureClassifier | None:
+_PREDICTORS: dict[str, Callable[[Model], Predictor]] = {
+    "detect": Detector,
+    "classify": PictureClassifier,
+}
+
+
+def predictor_for(model: Model) -> Predictor | None:
     """None for a model that has no results for pictures."""
-    if model.task == "detect":
-        return Detector(model)
-    return PictureClassifier(model) if model.task == "classify" else None
+    return _PREDICTORS[model.task](model) if model.predicts_on_pictures else None
 
 
 def sample_batches(model: Model, samples: Samples) -> Iterator[list[np.ndarray]]:
