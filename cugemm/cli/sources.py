@@ -41,6 +41,8 @@ def find_files(sources: Sequence[str]) -> tuple[list[Found], int]:
     files: dict[Path, Found] = {}
     failures = 0
     for source in map(Path, sources):
+        if source.suffix.lower() == ".onnx":  # or the default model would answer in its place
+            raise click.UsageError(f"{source} is a model, not a SOURCE. Give it as -m {source}.")
         try:
             for path in find_pictures(source):
                 files.setdefault(path, Found(path, path.relative_to(source).parent))

@@ -134,6 +134,7 @@ def test_a_full_disk_leaves_no_partial_file(run, monkeypatch):
         ("photo.jpg -o notes.txt/out.jpg", "not a folder"),
         ("photo.jpg notes.txt -o out.jpg", "Give a folder"),
         ("photo.jpg -o -", "needs a path"),
+        ("cut.onnx photo.jpg", "Give it as -m cut.onnx"),
         ("photo.jpg --conf 25", "conf must be from 0 to 1"),
         ("photo.jpg --imgsz 100", "multiples of 32"),
         ("photo.jpg --imgsz big", "HEIGHTxWIDTH"),
