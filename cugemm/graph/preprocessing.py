@@ -8,7 +8,7 @@ import numpy as np
 from cugemm.errors import ModelError
 from cugemm.graph import layers
 from cugemm.graph.metadata import KEY, Preprocessing
-from cugemm.graph.task import PictureLayout, picture_layout
+from cugemm.graph.task import PictureLayout, gives_embedding, picture_layout
 
 if TYPE_CHECKING:
     from cugemm.graph.model import Model
@@ -81,7 +81,7 @@ def stated_or_assumed(model: "Model", task: str) -> Preprocessing | None:
             "Remove that entry, or quantize the float model again."
         )
     if how is None and (layout := picture_layout(model.inputs)):
-        return _assumed(model, task, layout)
+        return _assumed(model, "classify" if gives_embedding(model) else task, layout)
     return how
 
 

@@ -1,5 +1,6 @@
 """What a network is for, judging by its inputs and outputs."""
 
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -53,20 +54,43 @@ def class_count(model: "Model") -> int:
     return sides[0] if len(model.outputs) == len(sides) == 1 else 0
 
 
-def gives_probabilities(model: "Model", output: int = 0) -> bool:
-    """Whether the output has been through a softmax or a sigmoid already."""
-    makers = {layer.output: layer for layer in model.network.layers}
-    layer = makers[model.network.results[output]]
+def _maker(network: layers.Network, tensor: str) -> layers.Layer:
+    """The last layer that changed the tensor's values."""
+    makers = {layer.output: layer for layer in network.layers}
+    layer = makers[tensor]
     while isinstance(layer, _KEEPING_RANGE):
         layer = makers[layer.inputs[0]]
+    return layer
+
+
+def gives_probabilities(model: "Model", output: int = 0) -> bool:
+    """Whether the output has been through a softmax or a sigmoid already."""
+    layer = _maker(model.network, model.network.results[output])
     if isinstance(layer, layers.Elementwise):
         # A spelled-out softmax ends by dividing powers by their sum.
-        source = makers[layer.inputs[0]]
+        source = _maker(model.network, layer.inputs[0])
         is_power = isinstance(source, layers.Elementwise) and source.op == "Exp"
         return layer.op == "Sigmoid" or (layer.op == "Div" and is_power)
     if isinstance(layer, layers.Arithmetic):
         return layer.activation == Activation.SIGMOID
     return isinstance(layer, layers.Softmax)
+
+
+def gives_embedding(model: "Model") -> bool:
+    """Whether a picture's vector has a usual width for features, and ends or is named as they are.
+
+    A pool alone proves nothing: SqueezeNet's 1,000 class scores end in one.
+    """
+    count = class_count(model)
+    if model.head or model.has_names or not model.takes_pictures or count < 128 or count % 32:
+        return False
+    last = _maker(model.network, model.network.results[0])
+    return not gives_probabilities(model) and (
+        isinstance(last, layers.AveragePool | layers.MaxPool)
+        or (isinstance(last, layers.Arithmetic) and last.activation != Activation.NONE)
+        or (isinstance(last, layers.Elementwise) and last.op == "Div")  # by its length
+        or bool(re.search("embed|feature|pooler", model.output_names[0], re.IGNORECASE))
+    )
 
 
 def task_of(model: "Model") -> str:
@@ -82,4 +106,6 @@ def task_of(model: "Model") -> str:
         return "raw"
     if model.has_names and len(model.metadata.names or ()) != class_count(model):
         return "raw"  # such as a classifier that was cut before its last layer
+    if gives_embedding(model):
+        return "raw"
     return "classify" if is_picture else "series"

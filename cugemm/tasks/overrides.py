@@ -11,7 +11,7 @@ import numpy as np
 from cugemm.errors import InputError
 from cugemm.graph.metadata import Metadata, Preprocessing
 from cugemm.graph.model import Model
-from cugemm.graph.task import class_count, picture_layout
+from cugemm.graph.task import class_count, gives_embedding, picture_layout
 from cugemm.tasks.datasets import names_in, read_yaml
 from cugemm.tasks.inputs import without_ones
 from cugemm.tasks.recordings import window_layout
@@ -42,7 +42,12 @@ def override(
     """
     described = model.metadata
     if names is not None:
-        described = replace(described, names=_fitting_names(model, read_names(names)))
+        task = "classify" if gives_embedding(model) else model.task  # The user knows better.
+        if task == "raw":
+            raise InputError(
+                "This model gives raw tensors, with no classes to name. Leave names out."
+            )
+        described = replace(described, task=task, names=_fitting_names(model, read_names(names)))
     if any(value is not None for value in (mean, std, bgr)):
         given = {
             key: _numbers(key, value)
@@ -90,8 +95,6 @@ def read_names(names: Names) -> tuple[str, ...]:
 
 
 def _fitting_names(model: Model, names: tuple[str, ...]) -> tuple[str, ...]:
-    if not model.has_classes:
-        raise InputError("This model gives raw tensors, with no classes to name. Leave names out.")
     if len(names) != class_count(model) or not all(names):
         raise InputError(
             f"The model has {class_count(model)} classes, but {sum(map(bool, names))} names were "

@@ -218,6 +218,44 @@ def test_wrong_windows_are_refused(load, given, message):
         load((3, 20)).predict(given)
 
 
+@pytest.mark.parametrize(
+    ("width", "output", "ending", "task"),
+    [
+        (128, "y", "Identity(pooled)", "raw"),
+        (128, "y", "LpNormalization(linear)", "raw"),
+        (128, "y", "HardSwish(linear)", "raw"),
+        (128, "image_embeds", "Identity(linear)", "raw"),
+        (128, "y", "Identity(linear)", "classify"),
+        (128, "y", "Softmax(pooled)", "classify"),
+        (128, "y", "LogSoftmax(linear)", "classify"),
+        (200, "y", "Identity(pooled)", "classify"),
+    ],
+)
+def test_an_embedding_is_not_taken_for_class_scores(tmp_path, width, output, ending, task):
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["" : 17]>'
+        f"backbone (float[1, 3, 8, 8] x) => (float[1, {width}] {output})"
+        "{ maps = Conv(x, filters) active = Relu(maps) mean = GlobalAveragePool(active)"
+        + " pooled = Flatten(mean)"
+        + " linear = Gemm(pooled, matrix)" * ("linear" in ending)
+        + f" {output} = {ending} }}"
+    )
+    for name, shape in (("filters", (width, 3, 1, 1)), ("matrix", (width, width))):
+        weights = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weights, name))
+    onnx.save(model, path := tmp_path / "backbone.onnx")
+    session = cugemm.load(path, "cpu-fp32")
+    named = cugemm.load(path, "cpu-fp32", names=[f"c{at}" for at in range(width)])
+    assert (session.task, named.task) == (task, "classify")
+    np.testing.assert_array_equal(session.preprocess(scene(0)), named.preprocess(scene(0)))
+    assert named.predict(scene(0)).name.startswith("c")
+    if ending == "HardSwish(linear)":
+        inputs = session.preprocess(scene(0))
+        quantized = cugemm.quantize_onnx(path, inputs, method="minmax", progress=False)
+        quantized.save(tmp_path / "int8.onnx")
+        assert cugemm.load(tmp_path / "int8.onnx", "cpu-fp32").task == task
+
+
 @pytest.mark.parametrize("output", [(6, 40), (40, 6), (56, 40)])
 def test_outputs_that_only_look_like_a_detectors_are_not_decoded(tmp_path, output):
     channels = output[0] * output[1] // 40
