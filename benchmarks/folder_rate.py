@@ -7,12 +7,9 @@ The bound is every core busy with nothing but Pillow's decoding and Session.run,
 each, where the network is most efficient. The command is timed from its start to its exit.
 """
 
-import compileall
 import multiprocessing
-import os
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -25,6 +22,7 @@ import click
 from PIL import Image
 
 import cugemm
+from benchmarks.pipelines import PATH, cost_of
 from cugemm.runtime.cpu.threads import usable_cores
 from cugemm.tasks.pictures import find_pictures
 
@@ -63,29 +61,15 @@ def _bound(model: Path, paths: list[Path], cores: int) -> list[float]:
     return [sum(column) for column in zip(*(times.get() for _ in shares), strict=True)]
 
 
-def _command(model: Path, folder: Path, count: int) -> tuple[float, float, float]:
-    """Seconds, CPU seconds and peak MiB."""
-    arguments = ["run", str(folder), "-m", str(model), "--kernel", "cpu-int8", "--json"]
-    with tempfile.TemporaryFile() as lines:
-        start = time.perf_counter()
-        process = subprocess.Popen([sys.executable, "-m", "cugemm", *arguments], stdout=lines)
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-        time_s = time.perf_counter() - start
-        lines.seek(0)
-        assert process.returncode == 0 and sum(1 for _ in lines) == count
-    return time_s, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
-
-
 @click.command(help=__doc__)
-@click.argument("model", type=click.Path(exists=True, path_type=Path))
-@click.argument("pictures", type=click.Path(exists=True, path_type=Path))
+@click.argument("model", type=PATH)
+@click.argument("pictures", type=PATH)
 @click.option("--count", default=1000, show_default=True)
 @click.option("--rounds", default=3, show_default=True)
 def main(model: Path, pictures: Path, count: int, rounds: int) -> None:
     jpegs = [each for each in find_pictures(pictures) if each.suffix.lower() in (".jpg", ".jpeg")]
     if not jpegs:
         raise click.UsageError(f"{pictures} holds no JPEGs.")
-    compileall.compile_dir(Path(cugemm.__file__).parent, quiet=1)  # as installing it does
     cores, shares = usable_cores(), []
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, f"{number:06}.jpg") for number in range(count)]
@@ -93,7 +77,9 @@ def main(model: Path, pictures: Path, count: int, rounds: int) -> None:
             shutil.copyfile(source, path)
         for _ in range(rounds):  # They take turns, so that a noisy machine slows both alike.
             bound, decoding_s, network_s = _bound(model, paths, cores)
-            time_s, cpu_s, peak_mib = _command(model, Path(folder), count)
+            command = ["-m", "cugemm", "run", folder, "-m", model, "--kernel", "cpu-int8", "--json"]
+            time_s, cpu_s, peak_mib, lines = cost_of(command)
+            assert lines == count
             shares.append(count / time_s / bound)
             click.echo(
                 f"bound {bound:.1f}/s (decoding {decoding_s:.2f} and network {network_s:.2f} CPU s)"
