@@ -33,7 +33,7 @@ from cugemm.tasks.inputs import layout_of, picture_input, without_ones
 from cugemm.tasks.overrides import Columns, Names, Numbers, override
 from cugemm.tasks.pictures import PictureSource, load_picture
 from cugemm.tasks.predictors import (
-    Predictor,
+    PicturePredictor,
     Result,
     Thresholds,
     classify_samples,
@@ -78,7 +78,7 @@ class _Loaded(NamedTuple):
 
     engine: Engine
     model: Model
-    predictor: Predictor | None
+    predictor: PicturePredictor | None
     arguments: tuple[Any, ...]
 
 
@@ -285,7 +285,7 @@ class Session:
         for line in lines:
             _log.warning("%s", line)
 
-    def _picture_predictor(self) -> Predictor:
+    def _picture_predictor(self) -> PicturePredictor:
         if (predictor := self._open().predictor) is None:
             self.picture_size()
             outputs = ", ".join(str([1, *port.shape]) for port in self.model.outputs[:4])

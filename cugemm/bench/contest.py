@@ -1,6 +1,5 @@
 """One comparison: every entry starts in a fresh process, and then they take turns."""
 
-import math
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -158,7 +157,7 @@ def _own_entries(store: Store, rules: Rules) -> list[Entry]:
 
 def _prepared(store: Store, rules: Rules) -> list[_Contestant]:
     subject, peers = store.subject, chosen_peers(rules.peers)
-    most = _MOST_BATCH_VALUES // sum(math.prod(port.shape) for port in subject.model.inputs)
+    most = _MOST_BATCH_VALUES // sum(port.size for port in subject.model.inputs)
     if rules.batch > max(most, 1):
         raise InputError(f"A batch of {rules.batch} is over 1 GiB. Give at most {max(most, 1)}.")
     ours = _own_entries(store, rules)

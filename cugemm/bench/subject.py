@@ -1,6 +1,5 @@
 """What is timed: one model, in float and INT8, and the samples that every runtime gets."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -82,7 +81,7 @@ class Subject:
         """Each sample's outputs, from those of a batch's parts; none if their sizes are wrong."""
         outputs = [np.concatenate(each, axis=None) for each in zip(*parts, strict=True)]
         ports = self.model.outputs
-        if [x.size for x in outputs] != [batch * math.prod(port.shape) for port in ports]:
+        if [x.size for x in outputs] != [batch * port.size for port in ports]:
             return []
         shaped = [x.reshape(batch, *port.shape) for x, port in zip(outputs, ports, strict=True)]
         return [[x[at] for x in shaped] for at in range(batch)]

@@ -70,7 +70,7 @@ class TorchNetwork(nn.Module):
         super().__init__()
         self._model = model = load_model(path)
         self._dtype, self._tensor = dtype, partial(torch.tensor, device=device, dtype=dtype)
-        self._shapes = model.shapes([port.shape for port in model.inputs])
+        self._shapes = model.tensor_shapes
         batch = onnx.load(path).graph.input[0].type.tensor_type.shape.dim[0].dim_value or 1
         self.example = [self._tensor(np.zeros((batch, *port.shape))) for port in model.inputs]
         self._steps = {layer: self._step(layer) for layer in model.network.layers}

@@ -127,7 +127,7 @@ def _twins(network: Network, float_network: Network) -> dict[str, Layer]:
     def role(layer: Layer) -> tuple[object, ...]:
         return (layer.name, type(layer), len(layer.inputs), getattr(layer, "activation", None))
 
-    by_tensor = {layer.output: layer for layer in float_network.layers}
+    by_tensor = float_network.producers
     by_role = {role(layer): layer for layer in float_network.layers}
     twins = {
         layer.output: by_tensor.get(_ADDED_SUFFIX.sub("", layer.output)) or by_role.get(role(layer))

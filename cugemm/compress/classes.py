@@ -53,7 +53,7 @@ def _row_sources(model: Model, known: list[int]) -> dict[str, list[int]]:
             ]
             for level in head.levels
         }
-    producers = {layer.output: layer for layer in network.layers}
+    producers = network.producers
     last = producers[class_scores(model)[0]]
     while isinstance(last, layers.AveragePool | layers.MaxPool):
         last = producers[last.inputs[0]]

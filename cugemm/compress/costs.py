@@ -6,16 +6,11 @@ import numpy as np
 
 from cugemm.compress.channels import Coupling
 from cugemm.graph import layers
-from cugemm.graph.layers import Shape
 from cugemm.graph.model import Model
 from cugemm.plan import CHANNEL_ALIGNMENT
 
 # What one output's epilogue and store take, in multiply-adds: from YOLOv8n's profile on Zen 5.
 _OUTPUT_WORK = 100
-
-
-def shapes_of(model: Model) -> dict[str, Shape]:
-    return model.shapes([port.shape for port in model.inputs])
 
 
 def _convs(model: Model) -> list[layers.Conv]:
@@ -26,7 +21,7 @@ class Costs:
     """Each method takes how many units each of the coupling's groups loses: [..., groups]."""
 
     def __init__(self, model: Model, coupling: Coupling) -> None:
-        convs, shapes = _convs(model), shapes_of(model)
+        convs, shapes = _convs(model), model.tensor_shapes
         firsts = [units[0] for units in coupling.groups.values()]
 
         def occurrences(tensors: list[str]) -> np.ndarray:
@@ -63,5 +58,5 @@ def count_parameters(model: Model) -> int:
 
 
 def count_macs(model: Model) -> int:
-    shapes = shapes_of(model)
+    shapes = model.tensor_shapes
     return sum(conv.weights.size * math.prod(shapes[conv.output][1:]) for conv in _convs(model))

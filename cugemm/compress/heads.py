@@ -16,7 +16,7 @@ _OBJECTS_PER_LEVEL = 5  # that an untrained head expects in a picture
 def initial_biases(model: Model, head: Head | AnchorHead | None) -> dict[str, np.ndarray]:
     """For a detector's last convolutions: objects are rare, or their absence swamps the loss."""
     found = {}
-    shapes = model.shapes([port.shape for port in model.inputs])
+    shapes = model.tensor_shapes
 
     def rarity(name: str, per_cell: int) -> float:
         return math.log(min(0.05, _OBJECTS_PER_LEVEL / per_cell / math.prod(shapes[name][1:])))
@@ -35,7 +35,7 @@ def initial_biases(model: Model, head: Head | AnchorHead | None) -> dict[str, np
 def class_scores(model: Model) -> tuple[str, bool]:
     """A classifier's scores before any Softmax, and whether they are probabilities even so."""
     network = model.network
-    producers = {layer.output: layer for layer in network.layers}
+    producers = network.producers
     layer = producers[network.results[0]]
     while isinstance(layer, layers.Reshape | layers.Transpose | layers.Softmax | layers.ToMap) or (
         isinstance(layer, layers.Elementwise) and layer.op == "Log"
@@ -47,7 +47,7 @@ def class_scores(model: Model) -> tuple[str, bool]:
 
 def neck_features(model: Model) -> dict[int, str]:
     """By stride, the last map that all of a detection level's logits are computed from."""
-    producers = {layer.output: layer for layer in model.network.layers}
+    producers = model.network.producers
 
     def chain(name: str) -> list[str]:
         sources = producers[name].inputs

@@ -192,7 +192,7 @@ class GraphModule(nn.Module):
     def restart(self, seed: int) -> None:
         """Draw new weights, and put BatchNorm on the hidden maps until `to_model` folds it."""
         generator = torch.Generator().manual_seed(seed)
-        shapes = self.model.shapes([port.shape for port in self.model.inputs])
+        shapes = self.model.tensor_shapes
         hidden = _before_a_conv(self.model.network)
         biases = initial_biases(self.model, self.model.head)
         for layer, own in self.filters.items():

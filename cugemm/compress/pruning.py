@@ -11,7 +11,7 @@ import numpy as np
 
 from cugemm.compress.channels import Coupling, couple
 from cugemm.compress.comparison import training_samples
-from cugemm.compress.costs import Costs, shapes_of
+from cugemm.compress.costs import Costs
 from cugemm.compress.cutting import bypass, cut
 from cugemm.compress.data import TrainingData
 from cugemm.compress.ranking import rank
@@ -60,7 +60,7 @@ def check_prunable(model: Model, ratio: float) -> None:
 
 
 def _coupling(model: Model) -> Coupling:
-    return couple(model.network, shapes_of(model))
+    return couple(model.network, model.tensor_shapes)
 
 
 def plan_steps(

@@ -98,7 +98,7 @@ class _Pass:
 
     def __init__(self, network: Network) -> None:
         self._network = network
-        self._needed = in_order({layer.output: layer for layer in network.layers}, network.results)
+        self._needed = in_order(network.producers, network.results)
         reads = Counter(name for layer in self._needed for name in layer.inputs)
         self._uses = reads + Counter(network.results)
         self._grids = dict(network.grids)

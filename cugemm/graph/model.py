@@ -42,7 +42,7 @@ class Model:
     @cached_property
     def outputs(self) -> tuple[Port, ...]:
         """With the file's own shape of one sample, at the inputs' size."""
-        shapes, network = self._own_shapes, self.network
+        shapes, network = self.tensor_shapes, self.network
         if network.head:
             return (Port(network.head.output, network.head.shape(shapes)),)
         return tuple(Port(output, shapes[name]) for output, name in network.outputs.items())
@@ -145,7 +145,8 @@ class Model:
         return replace(self, network=reading.network, inputs=ports, reading=reading)
 
     @cached_property
-    def _own_shapes(self) -> dict[str, Shape]:
+    def tensor_shapes(self) -> dict[str, Shape]:
+        """The shape of every tensor, at the inputs' size."""
         return layers.shapes_of(self.network, {port.name: port.shape for port in self.inputs})
 
     def shapes(self, input_shapes: Sequence[Sequence[int]]) -> dict[str, Shape]:
@@ -159,7 +160,7 @@ class Model:
         constants = (x.value for x in self.network.layers if isinstance(x, layers.Constant))
         has_tables = any(value.size > 1 for value in constants)
         for layer in self.network.layers:
-            if _is_size_bound(layer, self._own_shapes, shapes, has_tables):
+            if _is_size_bound(layer, self.tensor_shapes, shapes, has_tables):
                 raise self._misfit(given, f"{layer.name!r} was exported for another size")
         return shapes
 

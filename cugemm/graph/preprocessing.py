@@ -133,7 +133,7 @@ def cautions(model: "Model") -> list[str]:
             f"{values.max():.3g}, so its results may be wrong. Give the same --mean and --std to "
             "`cugemm quantize`."
         )
-    last = next(layer for layer in network.layers if layer.output == network.results[0])
+    last = network.producers[network.results[0]]
     if model.head and isinstance(last, layers.Round) and last.grid.scale > _COARSEST_SCORE_STEP:
         lines.append(
             f"This file rounds its scores to steps of {last.grid.scale:.3g}, along with its boxes, "

@@ -56,10 +56,10 @@ def class_count(model: "Model") -> int:
 
 def _maker(network: layers.Network, tensor: str) -> layers.Layer:
     """The last layer that changed the tensor's values."""
-    makers = {layer.output: layer for layer in network.layers}
-    layer = makers[tensor]
+    producers = network.producers
+    layer = producers[tensor]
     while isinstance(layer, _KEEPING_RANGE):
-        layer = makers[layer.inputs[0]]
+        layer = producers[layer.inputs[0]]
     return layer
 
 

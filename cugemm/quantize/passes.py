@@ -35,7 +35,7 @@ def one_sample_per_core(model: Model) -> Iterator[tuple[ThreadPoolExecutor, int]
     """
     blas = ThreadpoolController().select(user_api="blas")
     cores = max((pool["num_threads"] for pool in blas.info()), default=1)
-    values = sum(map(math.prod, model.shapes([port.shape for port in model.inputs]).values()))
+    values = sum(map(math.prod, model.tensor_shapes.values()))
     workers = max(1, min(_MAX_WORKERS, cores, _WORKER_VALUES // values))
     with blas.limit(limits=1), ThreadPoolExecutor(workers) as executor:
         yield executor, workers
@@ -49,7 +49,7 @@ class Passes:
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
-        return self.model.shapes([port.shape for port in self.model.inputs])
+        return self.model.tensor_shapes
 
     def affordable(self, indices: Sequence[int], work: float, fewest: int) -> list[int]:
         """An even share of `indices`: as many float passes as take `work` multiply-adds."""

@@ -147,7 +147,7 @@ def _size(size_bytes: int) -> str:
 
 def affordable_samples(model: Model) -> int:
     """How many samples can go through the float model in a few seconds, and be kept."""
-    shapes = model.shapes([port.shape for port in model.inputs])
+    shapes = model.tensor_shapes
     macs = sum(
         layer.weights.size * math.prod(shapes[layer.output][1:])
         for layer in model.network.layers

@@ -1,6 +1,5 @@
 """For each task, the way from what users have to its results, through a compiled program."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -31,7 +30,7 @@ class Thresholds(NamedTuple):
     every_class: bool = False
 
 
-class Predictor(ABC):
+class PicturePredictor(ABC):
     """One task's way from pictures to results."""
 
     def __init__(self, model: Model) -> None:
@@ -59,7 +58,7 @@ class Predictor(ABC):
         ]
 
 
-class Detector(Predictor):
+class Detector(PicturePredictor):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         assert model.head and model.metadata.preprocessing
@@ -96,7 +95,7 @@ class Detector(Predictor):
         ]
 
 
-class PictureClassifier(Predictor):
+class PictureClassifier(PicturePredictor):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self._finder = ClassFinder.of(model)
@@ -127,20 +126,20 @@ class PictureClassifier(Predictor):
         return self._finder_for(wanted).find_each(output, sizes, sources)
 
 
-_PREDICTORS: dict[str, Callable[[Model], Predictor]] = {
+_PREDICTORS: dict[str, Callable[[Model], PicturePredictor]] = {
     "detect": Detector,
     "classify": PictureClassifier,
 }
 
 
-def predictor_for(model: Model) -> Predictor | None:
+def predictor_for(model: Model) -> PicturePredictor | None:
     """None for a model that has no results for pictures."""
     return _PREDICTORS[model.task](model) if model.predicts_on_pictures else None
 
 
 def sample_batches(model: Model, samples: Samples) -> Iterator[list[np.ndarray]]:
     """The model's inputs for all the samples."""
-    most = max(1, _BATCH_VALUES // sum(math.prod(port.shape) for port in model.inputs))
+    most = max(1, _BATCH_VALUES // sum(port.size for port in model.inputs))
     return ([batch[port.name] for port in model.inputs] for batch in samples.batches(most))
 
 

@@ -9,7 +9,7 @@ import pytest
 from onnx import numpy_helper
 
 from cugemm.compress.channels import couple
-from cugemm.compress.costs import Costs, count_macs, count_parameters, shapes_of
+from cugemm.compress.costs import Costs, count_macs, count_parameters
 from cugemm.compress.data import open_training_data
 from cugemm.compress.pruning import narrow, plan_steps, prune
 from cugemm.graph import layers
@@ -105,7 +105,7 @@ def test_removing_zero_channels_changes_nothing(kinds, tmp_path):
     dead = np.random.default_rng(len(kinds[0])).permutation(WIDTH)[:16]
     proto, x = Blocks(0, dead).network(kinds), noise(3, 4, 4, 5)
     model = load_model(saved(proto, tmp_path))
-    groups = couple(model.network, shapes_of(model)).groups
+    groups = couple(model.network, model.tensor_shapes).groups
     halved = narrow(model, dict.fromkeys(groups, 16))
     assert set(widths(halved)[:-1]) <= {16, 32} and widths(halved)[0] == 16
     assert count_parameters(halved) < 0.4 * count_parameters(model)
@@ -160,7 +160,7 @@ def test_a_detector_is_cut_in_tenths_and_keeps_its_head(tmp_path):
     pruned = load_model(saved(to_onnx(narrow(model, steps[-1])), tmp_path))
     assert (pruned.task, pruned.outputs) == ("detect", model.outputs)
     assert count_macs(pruned) < 0.75 * count_macs(model)
-    coupling = couple(model.network, shapes_of(model))
+    coupling = couple(model.network, model.tensor_shapes)
     lost = np.array([len(units) - steps[-1][name] for name, units in coupling.groups.items()])
     assert Costs(model, coupling).parameters(lost) == count_parameters(pruned)
 

@@ -98,7 +98,7 @@ def to_onnx(model: Model, *, signed: bool = False) -> onnx.ModelProto:
     unless a rare operator or an output without a batch axis binds it to one.
     """
     network = model.network
-    shapes = model.shapes([port.shape for port in model.inputs])
+    shapes = model.tensor_shapes
     ports = [*model.inputs, *model.outputs]
     builder = Builder(_opset(network), reserved=[*shapes, *(port.name for port in ports)])
     written = _add_layers(builder, model, shapes, signed)

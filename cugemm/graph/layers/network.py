@@ -94,6 +94,11 @@ class Network:
         """The tensors that leave the layers."""
         return self.head.inputs if self.head else tuple(self.outputs.values())
 
+    @property
+    def producers(self) -> dict[str, Layer]:
+        """The layer that makes each tensor."""
+        return {layer.output: layer for layer in self.layers}
+
     def read_counts(self) -> Counter[str]:
         """How often layers read each tensor."""
         return Counter(name for layer in self.layers for name in layer.inputs)

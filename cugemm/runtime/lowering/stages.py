@@ -23,7 +23,7 @@ def _depths(network: Network) -> dict[str, int]:
 
 def split(network: Network, shapes: Mapping[str, Shape], inputs: Sequence[Port]) -> Iterator[Stage]:
     """Plans and fallbacks in turn. A rounded map crosses as its real values, without loss."""
-    depths, makers = _depths(network), {layer.output: layer for layer in network.layers}
+    depths, makers = _depths(network), network.producers
     last = max(depths.values())
     taken = {*shapes, *network.outputs, *(port.name for port in inputs)}
     mark = "'" * (1 + max(name.count("'") for name in taken))
