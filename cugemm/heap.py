@@ -10,7 +10,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 def keep_freed_memory() -> None:
     """For the whole process. Else each picture's pages go back to the system and fault in again."""
     _call("mallopt", _M_MMAP_THRESHOLD, 32 * 2**20)
-    _call("mallopt", _M_TRIM_THRESHOLD, 128 * 2**20)
+    _call("mallopt", _M_TRIM_THRESHOLD, 64 * 2**20)
 
 
 def return_freed_memory() -> None:

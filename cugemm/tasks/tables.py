@@ -7,7 +7,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import chain, count, islice
+from itertools import chain, count, islice, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ _CLOCK_TITLE = re.compile(
     r"|t|ts|id|idx|index|sample|unnamed: ?\d+|(time|date|datetime|time ?stamp|seconds|millis)\b.*"
 )
 _MAY_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_MISSING = re.compile(r"#.*|n/?a|null|none|\?", re.IGNORECASE)
 _COMMENT = re.compile(r"^#([^\S\n].*)?$", re.MULTILINE)
 _LARGEST = float(np.finfo(np.float32).max)
 _LINES_JUDGED = 20
@@ -54,19 +55,30 @@ class _Columns(NamedTuple):
 def read_table(path: Path, channels: int, names: Sequence[str] | None = None) -> Recording:
     """`names` chooses the channels by title, or by number from 1."""
     delimiter, rows = _rows(path)
-    if not (start := list(islice(rows, 2))):
+    if not (start := _without_captions(list(islice(rows, _LINES_JUDGED)), channels)):
         raise InputError(f"{path}: the file has no rows. {_ADVICE}")
-    first_line, first = start[0]
-    has_titles = _is_header(first, start[1][1] if start[1:] else [])
-    columns = _columns(path, first, has_titles, channels, names)
+    has_titles = _is_header(start[0][1], start[1][1] if start[1:] else [])
+    columns = _columns(path, start[0][1], has_titles, channels, names)
     if start[has_titles:]:
         with suppress(ValueError):
-            lines = islice(_lines(path), first_line - 1 + has_titles, None)
+            lines = islice(_lines(path), start[has_titles][0] - 1, None)
             return _read_regular(lines, delimiter, columns)
     # The header is left out wherever it stands, since joined files repeat it.
     header = columns.titles if has_titles else None
     data = (row for row in chain(start, rows) if row[1][: len(columns.titles)] != header)
     return _read_cells(path, data, delimiter, columns)
+
+
+def _without_captions(rows: list[_Row], channels: int) -> list[_Row]:
+    """Loggers write a title above the header, and units below it."""
+    above = list(takewhile(lambda row: sum(map(_is_number, row[1])) < channels, rows))
+    if not 1 < len(above) < len(rows):
+        return rows
+    at = max(range(len(above)), key=lambda at: sum(map(bool, above[at][1])))
+    if any(map(_is_number, rows[at][1])):
+        return rows
+    has_units = not any(_is_number(cell) or _MISSING.fullmatch(cell) for cell in rows[at + 1][1])
+    return [rows[at], *rows[at + 1 + has_units :]]
 
 
 def _columns(
@@ -96,22 +108,25 @@ def _read_regular(lines: Iterable[str], delimiter: str, columns: _Columns) -> Re
     """NumPy is ten times as quick as `_read_cells`. A ValueError leaves the table to that."""
     if set(columns.texts) & set(columns.channels):
         raise ValueError("a column is read both as text and as numbers")
-    codes: defaultdict[str, int] = defaultdict(count().__next__)
+    codes: dict[int, dict[str, int]] = {at: defaultdict(count().__next__) for at in columns.texts}
     kinds = dict.fromkeys(columns.channels, "f4") | dict.fromkeys(columns.texts, "i4")
     table = np.loadtxt(
         lines,
         [(str(at), kinds.get(at, "U1")) for at in range(len(columns.titles))],
         comments=None,
         delimiter=delimiter.strip(" ") or None,
-        converters=dict.fromkeys(columns.texts, codes.__getitem__),
+        converters={at: own.__getitem__ for at, own in codes.items()},
         ndmin=1,
     )
     values = np.stack([table[str(at)] for at in columns.channels], axis=1)
     if not np.isfinite(values).all():
         raise ValueError("a value is not finite")
-    cells = (next(csv.reader([text], delimiter=delimiter, skipinitialspace=True)) for text in codes)
-    words = np.array(["".join(each).strip() for each in cells], str)
-    return columns.recording(values, {at: words[table[str(at)]] for at in columns.texts})
+
+    def texts(at: int) -> np.ndarray:
+        rows = (csv.reader([x], delimiter=delimiter, skipinitialspace=True) for x in codes[at])
+        return np.array(["".join(next(row)).strip() for row in rows], str)[table[str(at)]]
+
+    return columns.recording(values, {at: texts(at) for at in codes})
 
 
 def _read_cells(path: Path, rows: Iterable[_Row], delimiter: str, columns: _Columns) -> Recording:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import cugemm
+from cugemm.tasks.samples import open_samples
 from tests.graph.oracle import parsed, refusal, saved
 from tests.small_models import COLOURS, channel_classifier, windows
 
@@ -57,6 +58,9 @@ SAVED = {
     "pandas, untitled": table(",0,1,2", "{at},{},{},{}").encode(),
     "pandas, no index": table("0,1,2").encode(),
     "clock": table('"Time (s)",x,y,z,subject', "12:00:{at},{},{},{},ann").encode(),
+    "logger": table("Walk in the park\nRate,50\n\nt,x,y,z\ns,g,g,g", "{at},{},{},{}").encode(),
+    "logger, quoted": table("Walk\nx,y,z\ng,g,g", '"{}",{},{}').encode(),
+    "r": table('"","x","y","z","label"', '"{at}",{},{},{},"{label}"').encode(),
     "joined": b"".join(table(steps=part).encode("utf-8-sig") for part in np.split(STEPS, 2)),
 }
 
@@ -66,6 +70,20 @@ def test_a_table_as_people_save_it_equals_its_windows(load, way):
     Path("walk.CSV").write_bytes(SAVED[way])
     session = load()
     assert probabilities(session.predict("walk.CSV")) == probabilities(session.predict(WINDOWS))
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_batches_of_any_size_hold_each_window_once(load, order):
+    for name, part in (("a", WINDOWS[:3]), ("b", WINDOWS[3:])):
+        np.save(name, np.asarray(part, order=order))
+    Path("c.csv").write_text(table())
+    model = load().model
+    for source, expected in (("a.npy", WINDOWS[:3]), (".", np.concatenate([WINDOWS] * 2))):
+        with open_samples(source, model) as samples:
+            for most in (1, 2, 3, 100):
+                batches = [batch["x"] for batch in samples.batches(most)]
+                assert max(map(len, batches)) <= most
+                np.testing.assert_array_equal(np.concatenate(batches), expected)
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
@@ -101,6 +119,7 @@ def test_columns_are_chosen_once_and_travel_in_the_quantized_file(load):
         (table() + "1,1", "line 82, column az: '' is empty"),
         (table() + "#N/A,1,1", "line 82, column ax: '#N/A' is not a number"),
         ("0.5,#N/A,1\n" + table(None), "line 1, column 2: '#N/A' is not a number"),
+        (table("a,b,c\nNA,NA,NA"), "line 2, column a: 'NA' is not a number"),
         (table() + "1,1,1,5", "line 82: 4 cells"),
         (table() + '"1,250",1,1', "thousands"),
         ('a,b,c\n"1,250",999,1', "thousands"),
@@ -109,7 +128,7 @@ def test_columns_are_chosen_once_and_travel_in_the_quantized_file(load):
         ("\n", "no rows"),
         ("PK\x03\x04\0", "not a text file"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_wrong_table_is_explained(load, text, message):
     Path("walk.csv").write_text(text)
