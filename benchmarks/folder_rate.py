@@ -24,7 +24,7 @@ from PIL import Image
 import cugemm
 from benchmarks.pipelines import PATH, cost_of
 from cugemm.runtime.cpu.threads import usable_cores
-from cugemm.tasks.pictures import find_pictures
+from cugemm.tasks.finding import find_pictures
 
 TARGET = 0.8
 

@@ -12,7 +12,8 @@ from cugemm.session import Session
 from cugemm.tasks.arguments import check_thresholds
 from cugemm.tasks.batches import is_full
 from cugemm.tasks.detect import DEFAULT_CONF, DEFAULT_IOU
-from cugemm.tasks.pictures import find_pictures, load_picture
+from cugemm.tasks.finding import find_pictures
+from cugemm.tasks.pictures import load_picture
 from cugemm.tasks.records import Record, result_record
 
 try:

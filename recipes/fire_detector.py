@@ -36,8 +36,9 @@ from cugemm.session import Session
 from cugemm.tasks.datasets import Labels, load_dataset
 from cugemm.tasks.detect import DEFAULT_CONF
 from cugemm.tasks.evaluation import DetectorScores, predictions, score
+from cugemm.tasks.finding import find_pictures
 from cugemm.tasks.labelled import Labelled, open_labelled
-from cugemm.tasks.pictures import find_pictures, load_picture
+from cugemm.tasks.pictures import load_picture
 from cugemm.tasks.samples import picture_samples
 
 AUGMENTATION = Augmentation(

@@ -11,8 +11,9 @@ from typing import NamedTuple, TextIO
 
 from cugemm.errors import InputError
 from cugemm.files import atomic_write
-from cugemm.tasks.pictures import PREDICTION_MARK, SAVED_FORMATS, saved_format
+from cugemm.tasks.finding import PREDICTION_MARK
 from cugemm.tasks.recording import RECORDED_FORMATS
+from cugemm.tasks.saving import SAVED_FORMATS, saved_format
 from cugemm.tasks.video import VIDEO_SUFFIXES
 
 

@@ -18,7 +18,7 @@ from cugemm.cli.terminal import notice
 from cugemm.errors import InputError
 from cugemm.graph.model import Model
 from cugemm.tasks.addresses import is_address, is_camera
-from cugemm.tasks.pictures import find_pictures
+from cugemm.tasks.finding import find_pictures
 from cugemm.tasks.samples import ARRAY_SUFFIXES
 
 

@@ -16,9 +16,10 @@ from cugemm.tasks.agreement import Agreement, Answer, agreement, answer
 from cugemm.tasks.classify import ClassFinder
 from cugemm.tasks.detect import detections_in
 from cugemm.tasks.inputs import input_picture
-from cugemm.tasks.pictures import load_picture, shrunk
+from cugemm.tasks.pictures import load_picture
 from cugemm.tasks.predictors import Result
 from cugemm.tasks.samples import Sample, Samples, UnreadablePictureError
+from cugemm.tasks.saving import shrunk
 
 WORST_LAYERS = 6
 _UNRELATED_WEIGHTS_ERROR = 0.3

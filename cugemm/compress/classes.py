@@ -15,7 +15,7 @@ from cugemm.errors import InputError, ModelError
 from cugemm.graph import layers
 from cugemm.graph.model import Model
 from cugemm.tasks.datasets import names_in, read_yaml
-from cugemm.tasks.pictures import SUFFIXES, files_under, find_pictures
+from cugemm.tasks.finding import SUFFIXES, files_under, find_pictures
 from cugemm.tasks.samples import ARRAY_SUFFIXES, is_dataset_yaml
 from cugemm.tasks.stored import open_stacks, reading
 

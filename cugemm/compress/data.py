@@ -18,20 +18,20 @@ from cugemm.graph.model import Model
 from cugemm.kernels.letterbox import fit
 from cugemm.tasks.datasets import VALIDATION, Labels
 from cugemm.tasks.evaluation import Scores, score_outputs
+from cugemm.tasks.finding import find_pictures
 from cugemm.tasks.inputs import layout_of, picture_canvas
 from cugemm.tasks.labelled import Labelled, open_labelled
-from cugemm.tasks.pictures import find_pictures, load_picture
+from cugemm.tasks.pictures import load_picture
 from cugemm.tasks.recordings import GROUP_KEYS
 from cugemm.tasks.samples import (
-    LABEL_KEYS,
     SPLIT_SUFFIXES,
     Samples,
     array_samples,
     is_dataset_yaml,
     open_samples,
     sensor_files,
-    table_recording,
 )
+from cugemm.tasks.stacks import LABEL_KEYS, table_recording
 from cugemm.tasks.tables import TABLE_SUFFIXES
 
 _MOST_BYTES_IN_MEMORY = 2**31

@@ -11,7 +11,8 @@ from PIL import Image
 from cugemm.errors import InputError
 from cugemm.graph.model import Model
 from cugemm.graph.task import gives_probabilities
-from cugemm.tasks.pictures import Drawable, PictureSource, load_picture
+from cugemm.tasks.pictures import PictureSource, load_picture
+from cugemm.tasks.saving import Drawable
 
 DEFAULT_TOP = 5
 

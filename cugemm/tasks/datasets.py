@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from cugemm.errors import InputError
-from cugemm.tasks.pictures import SUFFIXES, find_pictures, is_prediction
+from cugemm.tasks.finding import SUFFIXES, find_pictures, is_prediction
 from cugemm.tasks.text import plain, text_lines, yaml_text
 
 _SPLITS = ("train", "val", "valid", "validation", "test")

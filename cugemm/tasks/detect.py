@@ -13,7 +13,8 @@ from cugemm.kernels.letterbox import PAD_PIXEL, fit
 from cugemm.runtime.program import keep_confident
 from cugemm.tasks.boxes import Box, suppress
 from cugemm.tasks.inputs import layout_of
-from cugemm.tasks.pictures import Drawable, PictureSource, load_picture
+from cugemm.tasks.pictures import PictureSource, load_picture
+from cugemm.tasks.saving import Drawable
 
 DEFAULT_CONF = 0.25
 DEFAULT_IOU = 0.7

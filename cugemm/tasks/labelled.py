@@ -13,11 +13,10 @@ import numpy as np
 from cugemm.errors import ClassesError, InputError
 from cugemm.graph.model import Model
 from cugemm.tasks.datasets import VALIDATION, Labels, first_split, load_dataset, spellings
+from cugemm.tasks.finding import find_pictures, is_hidden
 from cugemm.tasks.overrides import read_names
-from cugemm.tasks.pictures import find_pictures, is_hidden
 from cugemm.tasks.recordings import Recording, Windows
 from cugemm.tasks.samples import (
-    LABEL_KEYS,
     SPLIT_SUFFIXES,
     Samples,
     array_samples,
@@ -25,11 +24,10 @@ from cugemm.tasks.samples import (
     joined,
     many_files_samples,
     picture_samples,
-    recording_in,
     sensor_files,
-    table_recording,
     window_samples,
 )
+from cugemm.tasks.stacks import LABEL_KEYS, recording_in, table_recording
 from cugemm.tasks.stored import open_stacks, stored_values
 from cugemm.tasks.tables import TABLE_SUFFIXES
 

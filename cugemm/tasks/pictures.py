@@ -1,33 +1,15 @@
-"""Picture files: the one loader, saving, and finding them in folders."""
+"""The one loader of pictures: files, PIL images and arrays, as upright RGB bytes."""
 
 import io
 import os
-from abc import ABC, abstractmethod
-from collections.abc import Container, Iterator
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from cugemm.errors import InputError
-from cugemm.files import atomic_write
 
 MAX_PIXELS = 2**28  # above a phone's 200 megapixels, and its RGB bytes still fit an int32 index
-PREDICTION_MARK = "_pred"
-SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff"}
-    | {".ppm", ".pgm", ".pnm", ".jp2", ".avif", ".heic"}
-)
-SAVED_FORMATS = {
-    ".jpg": "JPEG",
-    ".jpeg": "JPEG",
-    ".png": "PNG",
-    ".webp": "WEBP",
-    ".bmp": "BMP",
-    ".tif": "TIFF",
-    ".tiff": "TIFF",
-}
 
 PictureSource = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | np.ndarray
 """A file by its path, as its bytes or opened; a PIL image; or a uint8 RGB array."""
@@ -47,7 +29,6 @@ _FIRST_ROW_COMES_LAST = (3, 4, 6, 7)
 _OVERSHOOT = 0.1
 _STRIP_PIXELS = 2**18
 _SMALL_PIXELS = 2**20  # Up to this size, whole copies cost less time than strips.
-_NOTEBOOK_SIDE = 1280
 
 
 def load_picture(source: PictureSource) -> np.ndarray:
@@ -237,91 +218,3 @@ def _from_array(array: np.ndarray) -> np.ndarray:
     for channel in range(3):
         rgb[..., channel] = pixels[..., channel % pixels.shape[2]]
     return rgb
-
-
-def saved_format(path: Path) -> str:
-    """Pillow's name for the format that the extension asks for."""
-    if (suffix := path.suffix.lower()) not in SAVED_FORMATS:
-        raise InputError(f"{path}: not a picture's name. End it in {', '.join(SAVED_FORMATS)}.")
-    return SAVED_FORMATS[suffix]
-
-
-def save_picture(image: Image.Image, path: Path) -> None:
-    kind = saved_format(path)
-    options = {"JPEG": {"quality": 92}, "WEBP": {"quality": 92}, "PNG": {"compress_level": 1}}
-    if max(image.size) > {"JPEG": 65500, "WEBP": 16383}.get(kind, MAX_PIXELS):
-        raise InputError(f"{path}: the picture is too long for {kind}. Save it as .png.")
-    with atomic_write(path) as file:
-        image.save(file, kind, **options.get(kind, {}))
-
-
-def shrunk(image: Image.Image, longest: int) -> Image.Image:
-    """With no side over `longest`. Pillow's `thumbnail` can leave a thin picture no rows."""
-    ratio = min(1, longest / max(image.size))
-    width, height = (max(1, round(side * ratio)) for side in image.size)
-    return image.resize((width, height), reducing_gap=2)
-
-
-class Drawable(ABC):
-    """A result that can be saved as a labelled picture, and shows as one in a notebook."""
-
-    @abstractmethod
-    def draw(self) -> Image.Image: ...
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the labelled picture, in the format that the extension names."""
-        save_picture(self.draw(), Path(path))
-
-    def _repr_jpeg_(self) -> bytes | None:
-        image, data = shrunk(self.draw(), _NOTEBOOK_SIDE), io.BytesIO()
-        image.save(data, "JPEG", quality=90)
-        return data.getvalue()
-
-
-def is_prediction(path: Path) -> bool:
-    """Whether the name is that of a labelled picture from an earlier run."""
-    return path.stem.endswith(PREDICTION_MARK)
-
-
-def find_pictures(path: str | os.PathLike[str], *, predictions: bool = False) -> list[Path]:
-    """The file itself, or the pictures in a folder and its subfolders, sorted; never none.
-
-    Hidden files are left out, and so are earlier `_pred` outputs unless `predictions` is set.
-    """
-    path = Path(path)
-    try:
-        if not path.exists():
-            raise InputError(f"{path}: no such file or folder. Check the path.")
-        if not path.is_dir():
-            return [path]
-        found = files_under(path, SUFFIXES)
-    except OSError as error:
-        raise InputError(f"{error.filename}: {error.strerror}. Give a readable folder.") from None
-    wanted = [picture for picture in found if predictions or not is_prediction(picture)]
-    if not wanted:
-        other = f" other than earlier {PREDICTION_MARK} outputs" if found else ""
-        raise InputError(
-            f"{path}: no pictures in this folder{other}. "
-            "Give a folder with JPEG, PNG, WebP, TIFF or BMP files."
-        )
-    return wanted
-
-
-def files_under(folder: Path, suffixes: Container[str]) -> list[Path]:
-    """The visible files with those extensions, in the folder and its subfolders, sorted."""
-    return [path for path in _walk(folder, set()) if path.suffix.lower() in suffixes]
-
-
-def is_hidden(name: str) -> bool:
-    """Also what macOS adds to archives, and a Synology to every folder."""
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
-
-
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    if (real := folder.resolve()) in seen:  # Links are followed, and may form a loop.
-        return
-    seen.add(real)
-    with os.scandir(folder) as entries:
-        visible = sorted((each.name, each.is_dir()) for each in entries if not is_hidden(each.name))
-    for name, is_folder in visible:
-        yield from _walk(folder / name, seen) if is_folder else [folder / name]

@@ -1,6 +1,5 @@
 """A source of any kind as a model's inputs, read a few samples at a time."""
 
-import math
 import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,8 +14,8 @@ import numpy as np
 
 from cugemm.errors import InputError
 from cugemm.graph.model import Model
-from cugemm.plan import Port
 from cugemm.tasks.datasets import first_split, load_dataset
+from cugemm.tasks.finding import SUFFIXES, files_under, find_pictures
 from cugemm.tasks.inputs import (
     accepted_kinds,
     canvas_input,
@@ -24,12 +23,12 @@ from cugemm.tasks.inputs import (
     picture_canvas,
     picture_input,
     window_input,
-    without_ones,
 )
-from cugemm.tasks.pictures import SUFFIXES, files_under, find_pictures, load_picture
-from cugemm.tasks.recordings import GROUP_KEYS, Recording, Windows, as_time_steps, window_layout
-from cugemm.tasks.stored import StoredArray, open_stacks, reading, stored_values, whole
-from cugemm.tasks.tables import TABLE_SUFFIXES, read_table
+from cugemm.tasks.pictures import load_picture
+from cugemm.tasks.recordings import Windows, window_layout
+from cugemm.tasks.stacks import Stack, recording_in, stack_for, stacks_offered, table_recording
+from cugemm.tasks.stored import open_stacks, reading, whole
+from cugemm.tasks.tables import TABLE_SUFFIXES
 from cugemm.tasks.video import VIDEO_SUFFIXES, spread_frames
 
 Source = str | os.PathLike[str] | np.ndarray
@@ -39,7 +38,6 @@ Sample = dict[str, np.ndarray]
 _NUMPY_SUFFIXES = (".npy", ".npz")
 ARRAY_SUFFIXES = (*_NUMPY_SUFFIXES, *TABLE_SUFFIXES)
 SPLIT_SUFFIXES = (".npz", *TABLE_SUFFIXES)
-LABEL_KEYS = ("y", "Y", "labels", "label")
 _SOURCES = "Give a folder of pictures, a dataset YAML, a video, or a .npy, .npz or CSV file."
 _MOST_FRAMES = 192  # of a video: enough to calibrate on, and to check the result
 
@@ -101,88 +99,6 @@ def evenly_spread(count: int, limit: int) -> list[int]:
     return [(2 * index + 1) * count // (2 * chosen) for index in range(chosen)]
 
 
-Stack = np.ndarray | StoredArray | Windows
-
-
-def _count_in(stack: Stack, port: Port) -> int | None:
-    """How many of the port's samples the array holds; None if it has another shape."""
-    wanted = without_ones(port.shape)
-    if stack.shape and without_ones(stack.shape[1:]) == wanted:
-        return stack.shape[0]
-    return 1 if without_ones(stack.shape) == wanted else None
-
-
-def _offered(port: Port, stacks: Mapping[str, Stack], alone: bool) -> list[Stack]:
-    key = next((key for key in (port.name, *(("x", "X") * alone)) if key in stacks), None)
-    return [stacks[key]] if key else list(stacks.values()) * alone
-
-
-def _stack_for(port: Port, stacks: Mapping[str, Stack], name: object, alone: bool) -> Stack:
-    """The array named after the input; a lone input also takes `x`, or the only one that fits."""
-    offered = _offered(port, stacks, alone)
-    fitting = [stack for stack in offered if _count_in(stack, port) is not None]
-    if len(fitting) != 1:
-        found = ", ".join(f"{key!r} {list(stack.shape)}" for key, stack in stacks.items())
-        is_permuted = any(
-            sorted(stack.shape[-len(port.shape) :]) == sorted(port.shape) for stack in offered
-        )
-        way_out = (
-            "Its axes are in another order; transpose it."
-            if is_permuted and not fitting
-            else "Save it in that layout, under the input's name if there are several"
-            + (", or set imgsz to its size." if len(port.shape) > 1 else ".")
-        )
-        raise InputError(
-            f"{name}: the input {port.name!r} needs one array of "
-            f"[samples, {', '.join(map(str, port.shape))}], but there is {found or 'none'}. "
-            + way_out
-        )
-    (stack,) = fitting
-    if stack.shape[:1] == (_count_in(stack, port),):
-        return stack
-    return whole(stack, name)[None]
-
-
-def recording_in(stacks: Mapping[str, Stack], model: Model, name: object) -> Recording | None:
-    """The one array that is a stretch of time longer than a window, if none is a stack of them."""
-    if (layout := window_layout(model)) is None:
-        return None
-    port, described = model.inputs[0], (*LABEL_KEYS, *GROUP_KEYS)
-    others = {key: stack for key, stack in stacks.items() if key not in described}
-    offered = _offered(port, others or stacks, alone=True)
-    long = [
-        x for x in offered if as_time_steps(x.shape, layout) is not None and x.dtype.kind in "fiu"
-    ]
-    if len(long) != 1 or any(_count_in(stack, port) is not None for stack in offered):
-        return None
-    values = whole(long[0], name)
-    values = (values if as_time_steps(values.shape, layout) else values.T).reshape(
-        -1, layout.channels
-    )
-    if not (is_finite := np.isfinite(values)).all():
-        step, channel = np.argwhere(~is_finite)[0]
-        raise InputError(f"{name}: step {step}, channel {channel} is NaN or infinite. Fill it in.")
-
-    def of_each_step(keys: Sequence[str]) -> np.ndarray | None:
-        fitting = (
-            k for k in keys if others and k in stacks and stacks[k].shape[:1] == values.shape[:1]
-        )
-        if (key := next(fitting, None)) is None or math.prod(stacks[key].shape) != len(values):
-            return None
-        return stored_values(stacks, key, name).ravel()
-
-    return Recording(values, of_each_step(LABEL_KEYS), of_each_step(GROUP_KEYS))
-
-
-def table_recording(path: Path, model: Model) -> Recording:
-    if (layout := window_layout(model)) is None:
-        raise InputError(
-            f"{path}: a table is read as a sensor recording, and this model takes no windows of "
-            "one. Give it pictures, or a .npy or .npz file of its inputs."
-        )
-    return read_table(path, layout.channels, model.metadata.columns)
-
-
 def window_samples(windows: Windows, model: Model, name: object, files: Sequence[Path]) -> Samples:
     samples = array_samples({"x": windows}, model, name, files)
     groups = () if windows.groups is None else windows.groups.tolist()
@@ -232,7 +148,7 @@ def array_samples(
     stacks: Mapping[str, Stack], model: Model, name: object, files: Sequence[Path] = ()
 ) -> Samples:
     ports, is_series = model.inputs, model.task == "series"
-    chosen = [_stack_for(port, stacks, name, len(ports) == 1) for port in ports]
+    chosen = [stack_for(port, stacks, name, len(ports) == 1) for port in ports]
     for port, stack in zip(ports, chosen, strict=True):
         # A sensor may count in integers.
         if stack.dtype.kind not in ("fiu" if is_series else accepted_kinds(model, port.name)):
@@ -328,7 +244,7 @@ def sized_for(source: Source, model: Model) -> Model:
     shapes = [
         stack.shape[1:]
         for port in model.inputs
-        for stack in _offered(port, stacks, len(model.inputs) == 1)
+        for stack in stacks_offered(port, stacks, len(model.inputs) == 1)
         if len(stack.shape) == len(port.shape) + 1
     ]
     with suppress(InputError):  # reading the arrays tells better what is wrong with them

@@ -9,7 +9,7 @@ from PIL import Image
 import cugemm
 from cugemm.session import BUNDLED_DETECTOR
 from cugemm.tasks.boxes import overlaps
-from cugemm.tasks.pictures import find_pictures
+from cugemm.tasks.finding import find_pictures
 from cugemm.tasks.synthetic import render_fire
 
 

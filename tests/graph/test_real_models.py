@@ -7,7 +7,8 @@ import pytest
 from cugemm.graph.export import to_onnx
 from cugemm.graph.model import load_model
 from cugemm.runtime.program import picture_tensor
-from cugemm.tasks.pictures import find_pictures, load_picture
+from cugemm.tasks.finding import find_pictures
+from cugemm.tasks.pictures import load_picture
 from tests.graph.oracle import (
     assert_close,
     assert_layers_within_one_step,

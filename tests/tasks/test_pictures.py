@@ -7,7 +7,9 @@ from PIL import Image
 
 from cugemm.errors import InputError
 from cugemm.tasks import pictures
-from cugemm.tasks.pictures import as_rgb, find_pictures, load_picture, save_picture
+from cugemm.tasks.finding import find_pictures
+from cugemm.tasks.pictures import as_rgb, load_picture
+from cugemm.tasks.saving import save_picture
 
 RGB = np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8)
 GRAY = RGB[..., 0]
