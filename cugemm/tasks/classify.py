@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -111,8 +110,9 @@ class ClassFinder(NamedTuple):
         class_ids = (-values).argsort(kind="stable")[:, : self.limit].copy()
         scores = probabilities[np.arange(len(values))[:, None], class_ids]
         names = [[self.class_names[at] for at in row] for row in class_ids.tolist()]
-        rows = zip_longest(class_ids, scores, names, probabilities, sizes, sources)
-        return [
-            Classification(*found, *(size[::-1] if size else (None, None)), source)
-            for *found, size, source in rows
-        ]
+        results = []
+        for at, own_names in enumerate(names):
+            height, width = (sizes and sizes[at]) or (None, None)
+            found = (class_ids[at], scores[at], own_names, probabilities[at])
+            results.append(Classification(*found, width, height, sources[at] if sources else None))
+        return results

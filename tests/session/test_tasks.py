@@ -256,6 +256,19 @@ def test_an_embedding_is_not_taken_for_class_scores(tmp_path, width, output, end
         assert cugemm.load(tmp_path / "int8.onnx", "cpu-fp32").task == task
 
 
+def test_paths_that_threads_decode_keep_their_order(load, tmp_path):
+    paths = [tmp_path / f"{number}.png" for number in range(40)]
+    for number, path in enumerate(paths):
+        Image.fromarray(scene(number, (20 + number, 30))).save(path)
+    session = load(threads=2)
+    for path, found in zip(paths, session.predict(paths), strict=True):
+        assert found.source == path
+        np.testing.assert_array_equal(found.probabilities, session.predict(path).probabilities)
+    paths[35].write_bytes(b"")
+    with pytest.raises(InputError, match=r"35\.png"):
+        session.predict(paths)
+
+
 @pytest.mark.parametrize("output", [(6, 40), (40, 6), (56, 40)])
 def test_outputs_that_only_look_like_a_detectors_are_not_decoded(tmp_path, output):
     channels = output[0] * output[1] // 40
