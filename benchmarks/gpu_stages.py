@@ -25,7 +25,7 @@ from cugemm.cli.doctor import machine_findings
 from cugemm.cli.main import cugemm as command_line
 from cugemm.errors import CugemmError, KernelUnavailableError, ModelError
 from cugemm.graph.model import Model, load_model
-from cugemm.graph.sample import yolov8
+from cugemm.graph.random_yolov8 import yolov8
 from cugemm.kernels.cuda.gpu import T4
 from cugemm.runtime import selftest
 from cugemm.runtime.backends import cuda_kernel_for

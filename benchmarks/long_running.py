@@ -18,7 +18,7 @@ import onnx
 from PIL import Image
 
 import cugemm
-from cugemm.graph.sample import yolov8
+from cugemm.graph.random_yolov8 import yolov8
 
 _SIDE = 32
 _WARM_UP_CALLS = 1000

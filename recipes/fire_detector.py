@@ -31,7 +31,7 @@ from cugemm.files import atomic_write
 from cugemm.graph import layers
 from cugemm.graph.export import to_onnx
 from cugemm.graph.model import Model, load_model
-from cugemm.graph.sample import yolov8
+from cugemm.graph.random_yolov8 import yolov8
 from cugemm.session import Session
 from cugemm.tasks.datasets import Labels, load_dataset
 from cugemm.tasks.detect import DEFAULT_CONF

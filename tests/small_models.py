@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import cugemm
-from cugemm.graph.sample import yolov8
+from cugemm.graph.random_yolov8 import yolov8
 
 
 def scene(seed, size=(90, 120)):

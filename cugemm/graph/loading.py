@@ -21,7 +21,7 @@ _OTHER_SIDES = (320, 256, 416, 512, 299, 192, 160, 128, 112, 96, 64, 48, 32, 28)
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
+class Imported:
     """A graph as a network, for one sample of each of `inputs`."""
 
     graph: Graph
@@ -74,7 +74,7 @@ def _check_numbers(network: Network) -> None:
             )
 
 
-def read_at(graph: Graph, shapes: Mapping[str, Shape]) -> Reading:
+def read_at(graph: Graph, shapes: Mapping[str, Shape]) -> Imported:
     inputs = {name: (shape, ports.order_of(graph, name)) for name, shape in shapes.items()}
     batch = ports.fixed_batch(graph)
     unfused, forms = (
@@ -90,38 +90,38 @@ def read_at(graph: Graph, shapes: Mapping[str, Shape]) -> Reading:
         layers.check_memory(network, every_shape)
     except layers.ShapeError as error:
         raise MisfitError(f"{error}. Export it at a smaller size.") from error
-    return Reading(graph, shapes, with_head(network, every_shape), forms)
+    return Imported(graph, shapes, with_head(network, every_shape), forms)
 
 
-def _is_classifier(reading: Reading) -> bool:
-    network = reading.network
-    shapes = layers.shapes_of(network, reading.inputs)
+def _is_classifier(imported: Imported) -> bool:
+    network = imported.network
+    shapes = layers.shapes_of(network, imported.inputs)
     return not network.head and all(
         sum(side > 1 for side in shapes[name]) <= 1 for name in network.results
     )
 
 
-def read(graph: Graph, size: Pair | None) -> Reading:
+def read(graph: Graph, size: Pair | None) -> Imported:
     """At the file's own size. Where that is dynamic: at `size`, or else at a usual one."""
     ports.fixed_batch(graph)  # refuses inputs that have no batch axis
     orders = {name: ports.order_of(graph, name) for name in graph.inputs}
 
-    def at(size: Shape) -> Reading:
+    def at(size: Shape) -> Imported:
         return read_at(graph, {x: ports.sample_shape(graph, x, orders[x], size) for x in orders})
 
     if size or not has_dynamic_size(graph):
         return at(size or ())
     is_picture = any(len(declared.shape) == 4 for declared in graph.inputs.values())
     usual = (_CLASSIFIER_SIDE, _PICTURE_SIDE) if is_picture else (_WINDOW_LENGTH,)
-    readings, errors = [], []
+    fitting, errors = [], []
     for side in (*usual, *_OTHER_SIDES):
         try:
-            readings.append(at((side, side)))
+            fitting.append(at((side, side)))
         except MisfitError as error:
             errors.append(error)
         # What fits the classifier's size but is none goes on to the next size.
-        if readings and (side != _CLASSIFIER_SIDE or _is_classifier(readings[0])):
-            return readings[-1]
+        if fitting and (side != _CLASSIFIER_SIDE or _is_classifier(fitting[0])):
+            return fitting[-1]
     raise ModelError(f"{errors[0]} If it needs a certain size, export it with that size fixed.")
 
 

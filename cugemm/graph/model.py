@@ -28,11 +28,15 @@ class Model:
     stride: int  # any other height and width must be a multiple of this
     files: tuple[Path, ...]  # that it was read from: the ONNX file, then its external data
     forms: Mapping[str, PortForm] = field(default_factory=dict)  # of inputs and outputs
-    reading: loading.Reading | None = None  # kept if the file's size is dynamic
+    imported: loading.Imported | None = None  # of a dynamic file, to read it at other sizes
 
     @property
     def is_quantized(self) -> bool:
         return bool(self.network.grids)
+
+    @property
+    def has_dynamic_size(self) -> bool:
+        return self.imported is not None
 
     @property
     def output_names(self) -> tuple[str, ...]:
@@ -133,16 +137,16 @@ class Model:
         if all(port.shape == given[port.name] for port in self.inputs):
             return self
         # A network that has been changed since is not the file's any more.
-        if self.reading is None or self.reading.network is not self.network:
+        if self.imported is None or self.imported.network is not self.network:
             self.shapes(input_shapes)
             return replace(self, inputs=ports)
         try:
-            reading = loading.read_at(self.reading.graph, given)
+            imported = loading.read_at(self.imported.graph, given)
         except ModelError as error:
             raise self._misfit(given, error.__cause__ or error) from error
-        if self.head and not (reading.network.head or reading.network.rounded_head):
+        if self.head and not (imported.network.head or imported.network.rounded_head):
             raise self._misfit(given, "its head is made for another size")
-        return replace(self, network=reading.network, inputs=ports, reading=reading)
+        return replace(self, network=imported.network, inputs=ports, imported=imported)
 
     @cached_property
     def tensor_shapes(self) -> dict[str, Shape]:
@@ -222,34 +226,6 @@ def _is_size_bound(
     return isinstance(layer, layers.Fallback)
 
 
-def unrounded_tensors(network: Network) -> set[str]:
-    """The tensors that a quantized network leaves in float32, so that nothing clips them.
-
-    Those are the float tensors, the maps after the last convolutions, and the computed maps that
-    only become float tensors.
-    """
-    feeds_sums: set[str] = set()
-    read_as_maps: set[str] = set()
-    for layer in reversed(network.layers):
-        if isinstance(layer, layers.Conv | layers.Attention) or layer.output in feeds_sums:
-            feeds_sums.update(layer.inputs)
-            if layer.makes_map:
-                read_as_maps.update(layer.inputs)
-    found: set[str] = set()
-    for layer in network.layers:
-        if not layer.makes_map:
-            is_float = True
-        elif isinstance(layer, layers.Move) and not isinstance(layer, layers.Concat):
-            is_float = layer.inputs[0] in found
-        elif isinstance(layer, layers.Concat):
-            is_float = layer.output not in read_as_maps and not found.isdisjoint(layer.inputs)
-        else:
-            is_float = layer.output not in read_as_maps
-        if is_float:
-            found.add(layer.output)
-    return found
-
-
 def _stride(network: Network, is_dynamic: bool) -> int:
     """Anchors and upsampling line up with the input only where no stride leaves a remainder.
 
@@ -278,15 +254,15 @@ def _described(model: Model) -> Model:
 def _load(path: Path) -> Model:
     graph = read_graph(path)
     described = metadata.parse(graph.metadata)
-    reading, is_dynamic = loading.read(graph, described.size), loading.has_dynamic_size(graph)
+    imported, is_dynamic = loading.read(graph, described.size), loading.has_dynamic_size(graph)
     model = Model(
-        reading.network,
-        tuple(Port(name, shape) for name, shape in reading.inputs.items()),
+        imported.network,
+        tuple(Port(name, shape) for name, shape in imported.inputs.items()),
         described,
-        _stride(reading.network, is_dynamic),
+        _stride(imported.network, is_dynamic),
         graph.files,
-        reading.forms,
-        reading if is_dynamic else None,
+        imported.forms,
+        imported if is_dynamic else None,
     )
     return _described(model)
 

@@ -9,7 +9,7 @@ import numpy as np
 from cugemm.errors import InputError
 from cugemm.graph import layers
 from cugemm.graph.layers import Grid, Network
-from cugemm.graph.model import Model, unrounded_tensors
+from cugemm.graph.model import Model
 from cugemm.graph.numpy_functions import rounded
 from cugemm.plan import Activation
 from cugemm.quantize.calibration import Calibration, histograms
@@ -17,7 +17,7 @@ from cugemm.quantize.centring import centred
 from cugemm.quantize.equalization import Terms, choose_gains, equalized
 from cugemm.quantize.focus import is_narrow
 from cugemm.quantize.grids import HISTOGRAM_METHODS, grid_for, ladder_steps
-from cugemm.quantize.groups import Group, scale_groups
+from cugemm.quantize.groups import Group, scale_groups, unrounded_tensors
 from cugemm.quantize.options import Options
 from cugemm.quantize.passes import Passes
 from cugemm.quantize.sensitivity import Sensitivity, measure_sensitivity

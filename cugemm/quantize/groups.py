@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from cugemm.graph import layers
 from cugemm.graph.layers import Layer, Network
-from cugemm.graph.model import unrounded_tensors
 from cugemm.quantize.statistics import Ranges, Span
 
 
@@ -18,6 +17,34 @@ class Group:
     def span(self, ranges: Mapping[str, Ranges]) -> Span:
         lows, highs = zip(*(ranges[layer.output].span for layer in self.writers), strict=True)
         return Span(min(lows), max(highs))
+
+
+def unrounded_tensors(network: Network) -> set[str]:
+    """The tensors that a quantized network leaves in float32, so that nothing clips them.
+
+    Those are the float tensors, the maps after the last convolutions, and the computed maps that
+    only become float tensors.
+    """
+    feeds_sums: set[str] = set()
+    read_as_maps: set[str] = set()
+    for layer in reversed(network.layers):
+        if isinstance(layer, layers.Conv | layers.Attention) or layer.output in feeds_sums:
+            feeds_sums.update(layer.inputs)
+            if layer.makes_map:
+                read_as_maps.update(layer.inputs)
+    found: set[str] = set()
+    for layer in network.layers:
+        if not layer.makes_map:
+            is_float = True
+        elif isinstance(layer, layers.Move) and not isinstance(layer, layers.Concat):
+            is_float = layer.inputs[0] in found
+        elif isinstance(layer, layers.Concat):
+            is_float = layer.output not in read_as_maps and not found.isdisjoint(layer.inputs)
+        else:
+            is_float = layer.output not in read_as_maps
+        if is_float:
+            found.add(layer.output)
+    return found
 
 
 def _linked(network: Network) -> Iterable[list[str]]:

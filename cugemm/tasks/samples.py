@@ -235,7 +235,7 @@ def _split_file(path: Path, splits: Sequence[str]) -> Path:
 def sized_for(source: Source, model: Model) -> Model:
     """A model of dynamic size at that of the source's arrays, if it has any that can fit."""
     stacks: Mapping[str, Stack] = {"array": source} if isinstance(source, np.ndarray) else {}
-    if model.reading is None:
+    if not model.has_dynamic_size:
         return model
     if isinstance(source, str | os.PathLike):
         path = _split_file(Path(source), ("train",))

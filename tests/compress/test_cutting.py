@@ -16,7 +16,7 @@ from cugemm.graph import layers
 from cugemm.graph.builder import Builder
 from cugemm.graph.export import to_onnx
 from cugemm.graph.model import load_model
-from cugemm.graph.sample import yolov8
+from cugemm.graph.random_yolov8 import yolov8
 from tests.graph.oracle import noise, onnx_runtime, refusal, saved
 
 WIDTH = 32

@@ -6,7 +6,7 @@ import pytest
 
 import cugemm
 from cugemm.graph.model import load_model
-from cugemm.graph.sample import yolov8
+from cugemm.graph.random_yolov8 import yolov8
 from cugemm.runtime.cuda import CudaBackend, backend
 from tests.cuda.emulator import EMULATED_T4, EmulatedDriver
 

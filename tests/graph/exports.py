@@ -3,7 +3,7 @@
 import numpy as np
 
 from cugemm.graph.numpy_functions import cell_centres
-from cugemm.graph.sample import Feature, Yolov8
+from cugemm.graph.random_yolov8 import Feature, Yolov8
 
 
 class Export(Yolov8):

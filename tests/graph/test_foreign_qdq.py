@@ -9,7 +9,7 @@ from onnxruntime.quantization import QuantFormat, QuantType
 
 from cugemm import plan
 from cugemm.graph.model import load_model
-from cugemm.graph.sample import yolov8
+from cugemm.graph.random_yolov8 import yolov8
 from cugemm.runtime.lowering import lower
 from cugemm.runtime.reference import ReferenceProgram
 from tests.graph.oracle import assert_layers_within_one_step, onnx_runtime, parsed, refusal, saved

@@ -9,7 +9,7 @@ import cugemm
 from cugemm import plan
 from cugemm.graph.model import load_model
 from cugemm.graph.onnx_file import OPSETS
-from cugemm.graph.sample import yolov8
+from cugemm.graph.random_yolov8 import yolov8
 from cugemm.runtime.lowering import lower
 from tests.graph.exports import Export, scrambled
 from tests.graph.oracle import (

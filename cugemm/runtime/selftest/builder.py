@@ -82,8 +82,8 @@ class CaseBuilder:
             port = self.output((buffer.channels, buffer.height, buffer.width))
             channels = np.arange(buffer.channels, dtype=np.int32)
             self.steps.append(plan.Emit(port.name, buffer.view(), port, channels))
-        program = Plan(tuple(self._inputs), tuple(self._outputs), tuple(self.steps))
-        return Case(name, program, list(self._inputs.values()))
+        whole = Plan(tuple(self._inputs), tuple(self._outputs), tuple(self.steps))
+        return Case(name, whole, list(self._inputs.values()))
 
     def input(self, values: np.ndarray) -> Port:
         """A port for `values` [batch, ...]."""
@@ -98,6 +98,7 @@ class CaseBuilder:
     def source(
         self, size: Pair, channels: int, dtype: np.dtype = UINT8, *, whole_numbers: bool = False
     ) -> View:
+        """A view that a new input fills."""
         margin = 0 if channels == THIN_CHANNELS else CHANNEL_ALIGNMENT
         buffer = Buffer(*size, channels + 2 * margin, dtype)
         self._ingest(buffer.view(), whole_numbers)
@@ -115,6 +116,7 @@ class CaseBuilder:
     def target(
         self, size: Pair, channels: int, dtype: np.dtype = UINT8, bare: bool = False
     ) -> View:
+        """Unless it is `bare`, it has filled channels on both sides."""
         margin = 0 if bare else CHANNEL_ALIGNMENT
         buffer = Buffer(*size, channels + 2 * margin, dtype)
         if margin:
@@ -132,6 +134,7 @@ class CaseBuilder:
         residual: bool = False,
         wide: bool = False,
     ) -> View:
+        """`dense` on uint8. With `wide` the target is float32, which shows every sum."""
         source = source or self.source(shape.size, shape.channels)
         ending = Ending(activation, FLOAT32 if wide else UINT8, UINT8 if residual else None)
         return self.dense(shape, source, ending, bare=wide)

@@ -11,23 +11,8 @@ from cugemm.runtime.selftest.builder import Case, CaseBuilder
 
 Shape = tuple[int, ...]
 
-_EDGES = (
-    0.0,
-    -0.0,
-    0.5,
-    -0.5,
-    1.5,
-    2.5,
-    1.0,
-    1e-39,
-    -1e-30,
-    3e38,
-    -3e38,
-    100,
-    -100,
-    np.inf,
-    np.nan,
-)
+_TIES = (0.5, -0.5, 1.5, 2.5)
+_EDGES = (0.0, -0.0, *_TIES, 1.0, 1e-39, -1e-30, 3e38, -3e38, 100, -100, np.inf, np.nan)
 
 
 def _dense(memory: Buffer | Port | np.ndarray, shape: Shape, offset: int = 0) -> Strided:
@@ -116,9 +101,8 @@ def elementwise() -> Iterator[Case]:
 
 
 def rows() -> Iterator[Case]:
-    for seed, shape in enumerate(
-        [(1, 1000), (37, 1), (3, 7, 2), (2, 5, 16), (9, 100), (2, 3, 2, 33)]
-    ):
+    shapes = [(1, 1000), (37, 1), (3, 7, 2), (2, 5, 16), (9, 100), (2, 3, 2, 33)]
+    for seed, shape in enumerate(shapes):
         builder = CaseBuilder(seed, batch=1 + seed % 2)
         operand = _given(builder, shape, spread=30 if seed % 2 else 2)
         for operation in (Operation.ADD, Operation.MAXIMUM):
