@@ -12,8 +12,8 @@ from typing import TextIO
 
 import click
 
-from cugemm.bench.contest import Rules, compare, prepare
-from cugemm.bench.entries import OURS, PEERS
+from cugemm.bench.contest import compare, prepare
+from cugemm.bench.entries import OURS, PEERS, Rules
 from cugemm.bench.report import Report, Row, figure
 from cugemm.bench.store import Store, open_store
 from cugemm.bench.subject import open_subject
@@ -21,7 +21,7 @@ from cugemm.cli.terminal import notice
 
 # Batches are slow to time, so they leave out a peer that was this far behind the fastest one at
 # every thread count. Quicker calls are mostly overhead, which says nothing about a batch.
-_FAR_BEHIND, _QUICK_MS = 1.5, 2
+_FAR_BEHIND, _QUICK_MS = 1.5, 1
 
 
 def _timed_peers(report: Report) -> list[Row]:
@@ -31,7 +31,9 @@ def _timed_peers(report: Report) -> list[Row]:
 
 def _far_behind(report: Report) -> set[str]:
     rows = _timed_peers(report)
-    return {row.name for row in rows if row.p50_ms > _FAR_BEHIND * rows[0].p50_ms > _QUICK_MS}
+    if not rows or rows[0].p50_ms < _QUICK_MS:
+        return set()
+    return {row.name for row in rows if row.p50_ms > _FAR_BEHIND * rows[0].p50_ms}
 
 
 def _reports(

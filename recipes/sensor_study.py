@@ -16,7 +16,8 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from cugemm.bench.chart import bars
-from cugemm.bench.contest import Rules, compare
+from cugemm.bench.contest import compare
+from cugemm.bench.entries import Rules
 from cugemm.bench.report import Report, figure
 from cugemm.bench.store import open_store
 from cugemm.bench.subject import open_subject

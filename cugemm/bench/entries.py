@@ -1,6 +1,6 @@
-"""Who takes part: each runtime, at each precision, on each device."""
+"""Who takes part in a comparison, and by what rules."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
@@ -18,7 +18,20 @@ PEERS = {
 
 
 @dataclass(frozen=True)
+class Rules:
+    kernels: Sequence[str] = ("auto",)
+    peers: Collection[str] | None = None  # by default, all that are installed
+    threads: int | None = None  # by default, every usable core
+    batch: int = 1
+    seconds: float = 2  # of timing, for each entry
+    timeout_s: float = 300  # for any one step of an entry
+    left_out: Collection[str] = ()  # names of rows
+
+
+@dataclass(frozen=True)
 class Entry:
+    """A runtime at one precision on one device."""
+
     runtime: str
     precision: str  # float, FP16 or INT8
     device: str = "cpu"

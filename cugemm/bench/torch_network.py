@@ -103,7 +103,8 @@ class TorchNetwork(nn.Module):
     def _before_gain(self, layer: Layer) -> Step:
         match layer:
             case layers.Conv():
-                convolve, finish = self._convolve(layer), partial(functions.finish, layer)
+                convolve = self._convolve(layer)
+                finish: Step = partial(functions.finish, layer)
                 finish = self._opaque(finish) if layer.activation == Activation.LEAKY else finish
                 return lambda x, residual=None: finish(convolve(x), residual)
             case layers.Rescale() if not layer.is_affine and layer.activation != Activation.LEAKY:

@@ -3,7 +3,6 @@
 import os
 import pickle
 import re
-import sys
 import time
 from collections.abc import Sequence
 from importlib import import_module
@@ -68,10 +67,10 @@ class Server:
 
 
 def serve() -> None:
-    server, replies = Server(), os.fdopen(os.dup(1), "wb")
+    server, requests, replies = Server(), os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What the runtime prints must not land among the replies.
-    while sys.stdin.buffer.peek(1):
-        method, arguments = pickle.load(sys.stdin.buffer)
+    while requests.peek(1):
+        method, arguments = pickle.load(requests)
         try:
             reply = (getattr(server, method)(*arguments), "")
         except (Exception, SystemExit) as error:

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from cugemm.bench.entries import OURS, PEERS
+from cugemm.bench.entries import OURS, PEERS, Rules
 from cugemm.bench.report import METRICS, Report, figure
 from cugemm.cli.options import (
     PATH,
@@ -132,7 +132,7 @@ def bench(
     Each runtime quantizes it with its own tool, and runs in a fresh process. They take turns, on
     the same inputs and the same number of threads.
     """
-    from cugemm.bench.contest import Rules, compare
+    from cugemm.bench.contest import compare
     from cugemm.bench.store import open_store
     from cugemm.bench.subject import open_subject
 

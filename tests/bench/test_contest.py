@@ -15,8 +15,8 @@ from PIL import Image
 
 from benchmarks import speed_table
 from cugemm.bench import contest, entries, store
-from cugemm.bench.contest import Rules, compare
-from cugemm.bench.entries import Entry
+from cugemm.bench.contest import compare
+from cugemm.bench.entries import Entry, Rules
 from cugemm.bench.process import Worker
 from cugemm.bench.runtimes import Setup, write_tensors
 from cugemm.bench.store import open_store
