@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from cugemm.graph.model import Model
 
 _IMAGENET = ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
+# torchvision's GoogLeNet and Inception v3 take ImageNet's scaling, and turn it into -1 to 1.
+_FROM_IMAGENET = np.array(_IMAGENET[1]) / 127.5
 _IMAGENET_CROP_SHARE = 224 / 256
 _COARSEST_SCORE_STEP = 0.05
 
@@ -27,6 +29,8 @@ def _own_scaling(network: layers.Network) -> str | None:
         if isinstance(layer, layers.Input | layers.Rescale) and layer.scale is not None:
             if np.abs(layer.scale).max() < 1 / 32:
                 return "bytes"
+            if len(layer.scale) == 3 and np.allclose(layer.scale, _FROM_IMAGENET, rtol=1e-3):
+                return None
             if (layer.scale != 1).any() or np.any(layer.bias):
                 # Caffe's networks subtract a mean in bytes, and divide by nothing.
                 return "bytes" if np.abs(layer.bias / layer.scale).max() > 16 else "unit"

@@ -80,6 +80,13 @@ def test_a_model_that_scales_its_pixels_is_not_scaled_twice(load, first, white):
     np.testing.assert_array_equal(tensor, white)
 
 
+def test_a_model_that_undoes_imagenets_scaling_gets_it(load):
+    """As torchvision's GoogLeNet does."""
+    first = [("Mul", IMAGENET[1] / 0.5), ("Add", (IMAGENET[0] - 0.5) / 0.5)]
+    tensor = load(model={"first": first}).preprocess(np.full((9, 9, 3), 255, np.uint8))
+    np.testing.assert_allclose(tensor * IMAGENET[1] + IMAGENET[0], 1, rtol=1e-5)
+
+
 def test_what_ultralytics_writes_about_a_vector_is_heeded(load):
     entries = {"names": "{0: 'a', 1: 'b', 2: 'c'}", "stride": "1", "task": "classify"}
     white = np.full((9, 9, 3), 255, np.uint8)
