@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from cugemm.graph import layers
 from cugemm.graph.layers import Layer, Network, Shape, Window
@@ -18,6 +19,8 @@ from cugemm.plan import Activation
 
 Array = np.ndarray
 Gradients = Sequence[Array]
+
+_BAND_PIXELS = 1024  # a convolution goes back through bands of rows, to stay in the cache
 
 
 def _per_channel(values: Array) -> Array:
@@ -61,50 +64,60 @@ def _untaken(gradient: Array, indices: Array, axis: int, length: int) -> Array:
     return np.moveaxis(result, 0, axis)
 
 
-def _taps(window: Window, size: Shape) -> Iterator[tuple[tuple[int, int], tuple, tuple]]:
-    """Each tap, with the part of the input and the part of the output that it connects."""
-    counts, padding = window.fit(size)
-    for tap in np.ndindex(window.kernel):
-        read, written = [slice(None)], [slice(None)]
-        for axis, stride in enumerate(window.stride):
-            offset = tap[axis] * window.dilation[axis] - padding[axis]
-            first = max(0, -(offset // stride))
-            last = max(first, min(counts[axis], -((offset - size[axis]) // stride)))
-            read.append(slice(offset + first * stride, max(0, offset + last * stride), stride))
-            written.append(slice(first, last))
-        if all(cut.start < cut.stop for cut in written[1:]):
-            yield (tap[0], tap[1]), tuple(read), tuple(written)
+def _canvas(window: Window, shape: Shape, fill: float = 0) -> tuple[Array, Array]:
+    """A new map, and a writable view [channels, kernel, kernel, height, width] of its windows."""
+    channels, height, width = shape
+    (rows, columns), (top, left) = window.fit((height, width))
+    (down, across), reaches = window.stride, (window.reach(0), window.reach(1))
+    size = np.maximum(
+        (top + height, left + width), np.add(((rows - 1) * down, (columns - 1) * across), reaches)
+    )
+    padded = np.full((channels, *size), fill, np.float32)
+    covered = sliding_window_view(padded, reaches, axis=(1, 2), writeable=True)
+    covered = covered[:, : rows * down : down, : columns * across : across]
+    covered = covered[..., :: window.dilation[0], :: window.dilation[1]]
+    return padded[:, top : top + height, left : left + width], covered.transpose(0, 3, 4, 1, 2)
 
 
 def _conv(layer: layers.Conv, gradient: Array, y: Array, x: Array) -> Gradients:
-    weights = layer.weights.reshape(layer.groups, -1, *layer.weights.shape[1:])
-    by_tap = np.ascontiguousarray(weights.transpose(3, 4, 0, 2, 1))
-    columns = gradient.reshape(layer.groups, weights.shape[1], -1)
-    product = np.multiply if weights.shape[1] == 1 else np.matmul
+    filters = layer.weights.reshape(layer.groups, len(y) // layer.groups, -1)
+    product = np.multiply if filters.shape[1] == 1 else np.matmul
+
+    def by_tap(band: Array) -> Array:
+        return product(filters.mT, band.reshape(*filters.shape[:2], -1))
+
     if layer.window == Window((1, 1)):
-        return [product(by_tap[0, 0], columns).reshape(x.shape)]
-    result = np.zeros(x.shape, np.float32)
-    for tap, read, written in _taps(layer.window, x.shape[1:]):
-        result[read] += product(by_tap[tap], columns).reshape(-1, *y.shape[1:])[written]
+        return [by_tap(gradient).reshape(x.shape)]
+    (result, covered), rows = _canvas(layer.window, x.shape), -(-_BAND_PIXELS // y.shape[2])
+    for top in range(0, y.shape[1], rows):
+        band = covered[..., top : top + rows, :]
+        parts = by_tap(gradient[:, top : top + rows]).reshape(band.shape)
+        for row, column in np.ndindex(layer.window.kernel):  # in turn, since they overlap
+            band[:, row, column] += parts[:, row, column]
     return [result]
 
 
 def _average_pool(layer: layers.AveragePool, gradient: Array, y: Array, x: Array) -> Gradients:
     shared = gradient / np.outer(*layer.divisors(x.shape[1:])).astype(np.float32).clip(1)
-    if layer.window is None:
+    if (window := layer.window) is None:
         return [np.broadcast_to(shared, x.shape)]
-    result = np.zeros(x.shape, np.float32)
-    for _, read, written in _taps(layer.window, x.shape[1:]):
-        result[read] += shared[written]
+    result, covered = _canvas(window, x.shape)
+    if all(window.reach(i) <= window.stride[i] or y.shape[1 + i] == 1 for i in (0, 1)):
+        covered[...] = shared[:, None, None]  # windows that never overlap can be huge
+    else:
+        for row, column in np.ndindex(window.kernel):
+            covered[:, row, column] += shared
     return [result]
 
 
 def _max_pool(layer: layers.MaxPool, gradient: Array, y: Array, x: Array) -> Gradients:
-    result, unclaimed = np.zeros(x.shape, np.float32), gradient.copy()
-    for _, read, written in _taps(layer.window, x.shape[1:]):
-        claimed = unclaimed[written] * (x[read] == y[written])
-        result[read] += claimed
-        unclaimed[written] -= claimed
+    (result, covered), unclaimed = _canvas(layer.window, x.shape), gradient.copy()
+    source, candidates = _canvas(layer.window, x.shape, -np.inf)
+    source[...] = x
+    for row, column in np.ndindex(layer.window.kernel):
+        claimed = unclaimed * (candidates[:, row, column] == y)
+        covered[:, row, column] += claimed
+        unclaimed -= claimed
     return [result]
 
 

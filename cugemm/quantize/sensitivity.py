@@ -19,6 +19,10 @@ from cugemm.quantize.statistics import LADDER, Ranges, rungs_of
 from cugemm.tasks.samples import Sample
 
 _PEAK_WEIGHT = 8  # a peak has neighbours that are cut with it
+# Clipping is tried on this share of a large tensor's values, the highest, and on one in so many
+# of the others.
+_FEW_VALUES, _RARE_SHARE, _THINNING = 2**12, 0.04, 17
+_LARGEST = 1e100
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,17 +68,32 @@ def _typical_steps(ranges: Ranges) -> np.ndarray:
     return np.minimum(peaks.max() / 255, peaks / 16).clip(SMALLEST_SCALE)
 
 
+def _beyond(sizes: np.ndarray, lowest: float) -> tuple[np.ndarray, np.ndarray]:
+    """The places of the sizes above `lowest`, and how many values each of them stands for.
+
+    Few limits that cut many values are any good, so an even share of the common ones will do.
+    """
+    thinned, floor = sizes[::_THINNING], lowest
+    if sizes.size > _FEW_VALUES:
+        place = int(len(thinned) * (1 - _RARE_SHARE))
+        floor = max(lowest, np.partition(thinned, place)[place])
+    rare = np.flatnonzero(sizes > floor)
+    common = np.flatnonzero((thinned > lowest) & (thinned <= floor)) * _THINNING
+    return np.concatenate([rare, common]), np.float32([1, _THINNING]).repeat(
+        [len(rare), len(common)]
+    )
+
+
 def _clipping(values: np.ndarray, gradient: np.ndarray, peak: float | None) -> list[np.ndarray]:
     if not peak:
         return [np.zeros(len(LADDER)), np.zeros(2)]
-    sizes = np.abs(values.reshape(-1))
-    beyond = np.flatnonzero(sizes > peak * LADDER[-1])
-    sizes = sizes[beyond]
-    slopes = gradient.reshape(-1)[beyond] * np.sign(values.reshape(-1)[beyond])
-    rungs = rungs_of(sizes, peak)
+    places, counts = _beyond(np.abs(values).reshape(-1), peak * LADDER[-1].item())
+    chosen = values.reshape(-1)[places]
+    sizes, slopes = np.abs(chosen), gradient.reshape(-1)[places] * np.sign(chosen)
+    rungs, pulls = rungs_of(sizes, peak), slopes * counts
     # Clipping pulls whole regions the same way, so the changes add up before they are squared.
-    moments = [np.bincount(rungs, each, len(LADDER)).cumsum() for each in (slopes * sizes, slopes)]
-    weights = np.square(np.square(sizes / np.float32(peak)))
+    moments = [np.bincount(rungs, each, len(LADDER)).cumsum() for each in (pulls * sizes, pulls)]
+    weights = counts * np.square(np.square(sizes / np.float32(peak)))
     tail = np.array([weights @ slopes**2, weights.sum()], float)
     return [(moments[0] - peak * LADDER * moments[1]) ** 2, tail]
 
@@ -118,7 +137,10 @@ def measure_sensitivity(
                     at_peak,
                     *clipping,
                 )
-                found[layer.output] = Sensitivity(*map(np.nan_to_num, parts))
+                # A slope can overflow. This is `nan_to_num`, which is many times slower.
+                found[layer.output] = Sensitivity(
+                    *(np.fmin(np.fmax(x, 0), _LARGEST) for x in parts)
+                )
         return found
 
     totals: dict[str, Sensitivity] = {}
