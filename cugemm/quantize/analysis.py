@@ -16,6 +16,7 @@ from cugemm.quantize.calibration import Calibration, histograms
 from cugemm.quantize.centring import centred
 from cugemm.quantize.equalization import Terms, choose_gains, equalized
 from cugemm.quantize.focus import is_narrow
+from cugemm.quantize.gains import Gains
 from cugemm.quantize.grids import HISTOGRAM_METHODS, grid_for, ladder_steps
 from cugemm.quantize.groups import Group, scale_groups, unrounded_tensors
 from cugemm.quantize.options import Options
@@ -25,8 +26,8 @@ from cugemm.quantize.statistics import Ranges, Span
 from cugemm.runtime.lowering.draft import SILU_ERROR
 
 # For each look at the gradients: the multiply-adds of its forward passes, and its fewest samples.
-_SURVEY = (3e10, 4)
-_CLIPPING_TRIALS = (2e11, 12)
+_SURVEY = (3e10, 8)
+_CLIPPING_TRIALS = (2e10, 8)
 # The trials see few of the rare peaks, so the harm of clipping counts this many times.
 _CLIPPING_CAUTION = 3.0
 _MOST_SILU_ROOM = 32  # which leaves 11 bits
@@ -55,7 +56,7 @@ _NARROW = Headroom(tensor=1.4, channel=3.5, last=3.0, wide=8.0)
 class GroupRange:
     group: Group
     at_8_bits: Span
-    at_16_bits: Span
+    at_16_bits: Span  # after the `wide_gains` of the analysis
     drift: float  # squared, from rounding and clipping at 8 bits
     is_clipped: bool
 
@@ -68,6 +69,7 @@ class GroupRange:
 class Analysis:
     network: Network  # float, with the model's results, after equalization
     ranges: tuple[GroupRange, ...]
+    wide_gains: Gains  # to apply to `network` where a group gets 16 bits
     is_narrow: bool  # whether the samples left most classes unseen
 
 
@@ -134,16 +136,16 @@ def _drifts(group: Group, steps: np.ndarray, found: Mapping[str, Sensitivity]) -
 
 def _equalize(
     passes: Passes, found: Calibration, terms: Terms
-) -> tuple[Network, dict[str, Sensitivity]]:
+) -> tuple[Network, dict[str, Sensitivity], Gains]:
     if terms.takes_pictures:
         _widen_to_pixels(passes.model, found)
     network = centred(passes.model.network, found)
     surveyed = passes.affordable(list(found.focuses), *_SURVEY)
     sensitivity = measure_sensitivity(passes, network, found, surveyed, {})
-    gains, allowed = choose_gains(network, found, sensitivity, terms)
+    gains, allowed, wide_gains = choose_gains(network, found, sensitivity, terms)
     found.ranges.update(allowed)
     sensitivity |= {name: sensitivity[name].after_gain(gains[name]) for name in allowed}
-    return equalized(network, found, gains), sensitivity
+    return equalized(network, found, gains), sensitivity, wide_gains
 
 
 def analyse(passes: Passes, found: Calibration, options: Options) -> Analysis:
@@ -153,7 +155,7 @@ def analyse(passes: Passes, found: Calibration, options: Options) -> Analysis:
     room = _NARROW if narrow else _FEW if len(indices) < _ENOUGH_SAMPLES else _VARIED
     takes_pictures = passes.samples.noun == "pictures" or model.task == "detect"
     terms = Terms(room.channel, symmetric, options.per_tensor, takes_pictures)
-    network, sensitivity = _equalize(passes, found, terms)
+    network, sensitivity, wide_gains = _equalize(passes, found, terms)
 
     spans = {group: group.span(found.ranges) for group in scale_groups(network)}
     last = _last_groups(network, list(spans))
@@ -167,8 +169,10 @@ def analyse(passes: Passes, found: Calibration, options: Options) -> Analysis:
     }
     if peaks:
         tried = passes.affordable(indices, *_CLIPPING_TRIALS)
-        sensitivity = measure_sensitivity(passes, network, found, tried, peaks)
+        trials = measure_sensitivity(passes, network, found, tried, peaks)
+        sensitivity = {name: each.pooled(sensitivity[name]) for name, each in trials.items()}
     counts = histograms(passes, network, indices, peaks) if peaks and by_histogram else {}
+    wide_ranges = {name: x.times(wide_gains.get(name, 1.0)) for name, x in found.ranges.items()}
 
     def range_of(group: Group, span: Span) -> GroupRange:
         if takes_pictures and _is_input(group):
@@ -183,7 +187,7 @@ def analyse(passes: Passes, found: Calibration, options: Options) -> Analysis:
                 rung = int(by_histogram(total, ladder_steps(span, symmetric) / span.peak).argmin())
         elif group.writers[0].output in peaks:
             rung = int(drifts.argmin())
-        wide = span.widened(max(room.wide, _silu_room(group, span)))
+        wide = group.span(wide_ranges).widened(max(room.wide, _silu_room(group, span)))
         return GroupRange(group, roomy.clipped(rung), wide, float(drifts[rung]), rung > 0)
 
-    return Analysis(network, tuple(starmap(range_of, spans.items())), narrow)
+    return Analysis(network, tuple(starmap(range_of, spans.items())), wide_gains, narrow)

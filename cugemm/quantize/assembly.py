@@ -4,11 +4,13 @@ from collections.abc import Mapping, Set
 from dataclasses import replace
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from cugemm.graph import layers
 from cugemm.graph.layers import Grid, Layer, Network
 from cugemm.quantize.analysis import Analysis
 from cugemm.quantize.config import Precision
+from cugemm.quantize.gains import Gains, with_gains
 from cugemm.quantize.groups import Group
 from cugemm.quantize.options import Options
 from cugemm.quantize.rounding import (
@@ -17,6 +19,9 @@ from cugemm.quantize.rounding import (
     with_corrected_bias,
     with_int8_weights,
 )
+
+_Form = tuple[str, *tuple[bool, ...]]
+"""A convolution's output, and whether each of its inputs has the gains for 16 bits."""
 
 
 class Assembly:
@@ -33,8 +38,8 @@ class Assembly:
         self._analysis, self._patches, self._options = analysis, patches, options
         self._float_layers = {name for name, each in asked.items() if each == Precision.FLOAT}
         self._wide = Precision.FLOAT if options.symmetric else Precision.INT16
-        self._weights: dict[tuple[str, bytes], layers.Conv] = {}
-        self._convs: dict[tuple[str, Grid], layers.Conv] = {}
+        self._weights: dict[tuple[_Form, bytes], layers.Conv] = {}
+        self._convs: dict[tuple[_Form, Grid], layers.Conv] = {}
         self.pinned: dict[Group, Precision] = {}
         for group in (each.group for each in analysis.ranges):
             wishes = [
@@ -50,30 +55,45 @@ class Assembly:
     def precision(self, group: Group, promoted: Set[Group]) -> Precision:
         return self.pinned.get(group, self._wide if group in promoted else Precision.INT8)
 
-    def network(self, promoted: Set[Group]) -> Network:
+    def _gains(self, promoted: Set[Group]) -> Gains:
+        gains = self._analysis.wide_gains
+        groups = (each.group for each in self._analysis.ranges)
+        wide = (x for x in groups if self.precision(x, promoted) == Precision.INT16)
+        return {name: gains[name] for group in wide for name in group.tensors if name in gains}
+
+    def unrounded(self, promoted: Set[Group]) -> Network:
+        """With its grids, and with float weights."""
         grids: dict[str, Grid] = {}
         for each in self._analysis.ranges:
             if (bits := self.precision(each.group, promoted)) != Precision.FLOAT:
                 grid = each.grid(int(bits), self._options.symmetric)
                 grids.update(dict.fromkeys(each.group.tensors, grid))
-        network = self._analysis.network
-        rounded = tuple(self._rounded(layer, grids) for layer in network.layers)
-        return replace(network, layers=rounded, grids=grids)
+        return replace(with_gains(self._analysis.network, self._gains(promoted)), grids=grids)
 
-    def _rounded(self, layer: Layer, grids: Mapping[str, Grid]) -> Layer:
+    def network(self, promoted: Set[Group]) -> Network:
+        network, gains = self.unrounded(promoted), self._gains(promoted)
+        # BLAS's sums depend on its number of threads, and the file must not.
+        with threadpool_limits(1, "blas"):
+            rounded = tuple(self._rounded(x, network.grids, gains) for x in network.layers)
+        return replace(network, layers=rounded)
+
+    def _rounded(self, layer: Layer, grids: Mapping[str, Grid], gains: Gains) -> Layer:
         if not isinstance(layer, layers.Conv) or layer.output in self._float_layers:
             return layer
         if (source := grids.get(layer.inputs[0])) is None:
             return layer
-        if (layer.output, source) not in self._convs:
-            patches = self._patches.get(layer.output, np.empty(0, np.float32))
+        form = (layer.output, *(name in gains for name in layer.inputs))
+        if (form, source) not in self._convs:
+            patches = self._patches.get(layer.output, np.empty((0, 1, 1), np.float32))
+            if layer.inputs[0] in gains:
+                patches = patches * gains[layer.inputs[0]].astype(np.float32)[:, None]
             scale = weight_scale(layer, source, self._options.per_tensor)
-            if (key := (layer.output, scale.tobytes())) not in self._weights:
+            if (key := (form, scale.tobytes())) not in self._weights:
                 rounding = with_int8_weights if self._options.per_tensor else with_best_scale
                 self._weights[key] = rounding(layer, scale, patches)
             corrected = with_corrected_bias(self._weights[key], layer, source, patches)
-            self._convs[layer.output, source] = corrected
-        return self._convs[layer.output, source]
+            self._convs[form, source] = corrected
+        return replace(self._convs[form, source], gain=layer.gain)
 
 
 def _sources(layer: Layer) -> tuple[str, ...]:

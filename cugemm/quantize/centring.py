@@ -11,7 +11,7 @@ from cugemm.graph import layers
 from cugemm.graph.layers import Layer, Network
 from cugemm.plan import Activation
 from cugemm.quantize.calibration import Calibration
-from cugemm.quantize.equalization import by_weight, input_with
+from cugemm.quantize.gains import by_weight, input_with
 from cugemm.quantize.statistics import Ranges
 
 # A channel's distance from zero: for an input over its own range, else over its tensor's widest.

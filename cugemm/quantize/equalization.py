@@ -1,11 +1,7 @@
-"""Evening out channels that share a grid, so that the small ones are not rounded away.
-
-A channel is multiplied by a gain just before it is rounded, and its readers divide by that gain in
-their own constants. This works through any activation, and costs the kernels nothing.
-"""
+"""Choosing gains for channels that share a grid, so that the small ones are not rounded away."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
@@ -15,14 +11,12 @@ from cugemm.graph import layers
 from cugemm.graph.layers import Grid, Layer, Network
 from cugemm.plan import Activation
 from cugemm.quantize.calibration import Calibration
+from cugemm.quantize.gains import Gains, with_gains
 from cugemm.quantize.grids import SMALLEST_SCALE, grid_for
 from cugemm.quantize.groups import Group, scale_groups
 from cugemm.quantize.rounding import WEIGHT_PEAK
 from cugemm.quantize.sensitivity import Sensitivity
 from cugemm.quantize.statistics import Ranges
-
-Gains = dict[str, np.ndarray]
-"""For some tensors, the factor by which each channel is larger than in the float model."""
 
 # Gains must save this much squared drift, in budgets and as a share, or the group is left alone.
 _WORTHWHILE_DRIFT, _WORTHWHILE_SHARE = 0.002, 0.25
@@ -32,6 +26,7 @@ _FULL_SHARES = (0.0, 0.1, 0.25, 0.5, 0.75)
 _COMPENSATED = 0.5  # of the weights' squared error is left after rounding them with care
 _PROPORTIONAL = (Activation.NONE, Activation.RELU, Activation.LEAKY)
 _LARGEST_GAIN = 2.0**24
+_WIDE_GAIN, _BALANCING_STEPS = 4, 6  # at 16 bits, a gain may be this many times larger or smaller
 
 
 @dataclass(frozen=True)
@@ -160,16 +155,45 @@ class _Channels:
     def _grid(self, gain: np.ndarray, ranges: Ranges) -> Grid:
         return grid_for(*ranges.times(gain).span, symmetric=self._terms.symmetric)
 
-    def drift(self, recipe: _Recipe | None) -> float:
-        """The squared drift from the channels' rounding and overflow, and from their readers'."""
-        gain, ranges = self.follow(recipe, self.seen)
-        total = self._grid(gain, ranges).scale ** 2 * (self._rounding / gain**2).sum() / 12
-        narrow_gain = _float32(gain)
+    def _weights_drift(self, gain: np.ndarray) -> float:
+        """The squared drift from rounding the readers' weights."""
+        total, narrow_gain = 0.0, gain.astype(np.float32)
         for channels, variances, peaks, worth in self._filters:
             steps = (peaks / narrow_gain[channels]).max(axis=2).astype(float) / WEIGHT_PEAK
             steps = steps.max() if self._terms.per_tensor else steps
             power = (variances * gain[channels] ** 2).sum(axis=2)
             total += _COMPENSATED * (worth * steps**2 * power).sum() / 12
+        return total
+
+    def for_weights(self, start: np.ndarray) -> np.ndarray:
+        """Gains near `start` that suit the readers' weights alone, or `start` if none pay.
+
+        A larger gain shrinks a channel's weights, which refines the filters whose peaks they are,
+        but multiplies their rounding errors by larger values. Each step balances the two.
+        """
+        if (before := self._weights_drift(start)) <= _WORTHWHILE_DRIFT:
+            return start
+        gain = start
+        for _ in range(_BALANCING_STEPS):
+            up, down = np.zeros((2, len(gain)))
+            for channels, variances, peaks, worth in self._filters:
+                sizes, powers = peaks / gain[channels], variances * gain[channels] ** 2
+                tops = sizes.max(axis=2, keepdims=True).clip(1e-30)
+                harm = worth[..., None] * tops**2
+                shares = np.square(np.square(np.square(sizes / tops)))  # a smooth maximum's
+                shares *= harm / shares.sum(axis=2, keepdims=True).clip(1)
+                np.add.at(up, channels, shares.sum(1, keepdims=True) * powers.sum(2, keepdims=True))
+                np.add.at(down, channels, harm.sum(axis=1, keepdims=True) * powers)
+            ratio = np.divide(up, down, out=np.ones_like(up), where=~self._fixed & (down > 0))
+            # The ratio falls with the gain's tenth power.
+            gain = (gain * ratio**0.1).clip(start / _WIDE_GAIN, start * _WIDE_GAIN)
+        return gain if _is_worthwhile(before, self._weights_drift(gain)) else start
+
+    def drift(self, recipe: _Recipe | None) -> float:
+        """The squared drift from the channels' rounding and overflow, and from their readers'."""
+        gain, ranges = self.follow(recipe, self.seen)
+        total = self._grid(gain, ranges).scale ** 2 * (self._rounding / gain**2).sum() / 12
+        total += self._weights_drift(gain)
         # New input overflows as each channel's highest peak would, had it not been seen.
         gain, ranges = self.follow(recipe, self._but_one)
         grid, seen = self._grid(gain, ranges), self.seen.times(gain)
@@ -187,64 +211,41 @@ def _best_recipe(channels: _Channels, least_headroom: float) -> _Recipe:
     return best
 
 
+def _is_worthwhile(before: float, after: float) -> bool:
+    return before - after > max(_WORTHWHILE_DRIFT, _WORTHWHILE_SHARE * before)
+
+
+class Equalization(NamedTuple):
+    gains: Gains  # those that pay at 8 bits
+    ranges: dict[str, Ranges]  # to allow for the channels that have one, before it
+    wide_gains: Gains  # on top of `gains`, for a group that gets 16 bits
+
+
 def choose_gains(
     network: Network, found: Calibration, sensitivity: Mapping[str, Sensitivity], terms: Terms
-) -> tuple[Gains, dict[str, Ranges]]:
-    """The gains that pay, and the ranges to allow for their channels before those gains."""
-    gains: Gains = {}
-    ranges: dict[str, Ranges] = {}
+) -> Equalization:
+    result = Equalization({}, {}, {})
     for group in scale_groups(network):
-        channels = _Channels(network, group, found, sensitivity, terms)
-        if (before := channels.drift(None)) <= _WORTHWHILE_DRIFT:
-            continue
-        best = _best_recipe(channels, terms.headroom)
-        if before - channels.drift(best) > max(_WORTHWHILE_DRIFT, _WORTHWHILE_SHARE * before):
-            gain, allowed = channels.follow(best, channels.seen)
-            for name, chosen in channels.of.items():
-                if (gain[chosen] != 1).any():
-                    gains[name] = gain[chosen]
-                    ranges[name] = Ranges(allowed.low[chosen], allowed.high[chosen])
-    return gains, {name: each for name, each in ranges.items() if name in found.ranges}
+        channels, recipe = _Channels(network, group, found, sensitivity, terms), None
+        if (before := channels.drift(None)) > _WORTHWHILE_DRIFT:
+            best = _best_recipe(channels, terms.headroom)
+            recipe = best if _is_worthwhile(before, channels.drift(best)) else None
+        gain, allowed = channels.follow(recipe, channels.seen)
+        wide_gain = channels.for_weights(gain) / gain if _has_spare_bits(group, terms) else None
+        for name, chosen in channels.of.items():
+            if (gain[chosen] != 1).any():
+                result.gains[name] = gain[chosen]
+                if name in found.ranges:
+                    result.ranges[name] = Ranges(allowed.low[chosen], allowed.high[chosen])
+            if wide_gain is not None and (wide_gain[chosen] != 1).any():
+                result.wide_gains[name] = wide_gain[chosen]
+    return result
 
 
-def _float32(values: np.ndarray) -> np.ndarray:
-    return values.astype(np.float32)
-
-
-def input_with(layer: layers.Input, gain: np.ndarray, shift: np.ndarray | float) -> layers.Input:
-    scale, bias = (
-        (1 if layer.scale is None else layer.scale),
-        (0 if layer.bias is None else layer.bias),
-    )
-    return replace(layer, scale=_float32(scale * gain), bias=_float32((bias + shift) * gain))
-
-
-def by_weight(layer: layers.Conv, values: np.ndarray) -> np.ndarray:
-    """One value for each input channel, in a shape that broadcasts with the weights."""
-    grouped = values.reshape(layer.groups, -1).repeat(len(layer.weights) // layer.groups, axis=0)
-    return grouped[:, :, None, None]
-
-
-def _with_gains(layer: Layer, gains: Gains) -> Layer:
-    if gains.keys().isdisjoint((layer.output, *layer.inputs)):
-        return layer
-    if isinstance(layer, layers.Input):
-        return input_with(layer, gains[layer.output], 0.0)
-    if not isinstance(layer, layers.Computed):
-        return layer
-    source, one = gains.get(layer.inputs[0]), np.ones(1)
-    carried = one if source is None else source  # the gain of the result before its own
-    if isinstance(layer, layers.Arithmetic):
-        carried = gains.get(layer.inputs[1], one) if layer.has_residual else one
-        layer = replace(layer, bias=_float32(layer.bias * carried))
-    if isinstance(layer, layers.Conv):
-        factors = carried[:, None, None, None] / (1 if source is None else by_weight(layer, source))
-        layer = replace(layer, weights=_float32(layer.weights * factors))
-    elif isinstance(layer, layers.Rescale):
-        factors = carried / (1 if source is None else source)
-        layer = replace(layer, scale=_float32(layer.scale * factors))
-    own = gains.get(layer.output, one) / carried
-    return layer if (own == 1).all() else replace(layer, gain=_float32(own))
+def _has_spare_bits(group: Group, terms: Terms) -> bool:
+    """At 16 bits. A SiLU spends them on a step that is coarse enough for its fast form."""
+    activations = {getattr(layer, "activation", None) for layer in group.writers}
+    return not (terms.symmetric or Activation.SILU in activations)
 
 
 def equalized(network: Network, found: Calibration, gains: Gains) -> Network:
@@ -254,5 +255,5 @@ def equalized(network: Network, found: Calibration, gains: Gains) -> Network:
             found.ranges[layer.output] = found.ranges[layer.output].times(gains[layer.output])
             found.peaks[layer.output] *= gains[layer.output]
         if layer.output in found.patches and layer.inputs[0] in gains:
-            found.patches[layer.output] *= _float32(gains[layer.inputs[0]])[:, None]
-    return replace(network, layers=tuple(_with_gains(layer, gains) for layer in network.layers))
+            found.patches[layer.output] *= gains[layer.inputs[0]].astype(np.float32)[:, None]
+    return with_gains(network, gains)

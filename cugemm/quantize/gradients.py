@@ -15,7 +15,7 @@ from cugemm.graph import layers
 from cugemm.graph.layers import Layer, Network, Shape, Window
 from cugemm.graph.numpy_functions import FUNCTIONS, activate, sigmoid, softmax
 from cugemm.graph.walker import function_for, walk
-from cugemm.plan import Activation
+from cugemm.plan import Activation, divide_up
 
 Array = np.ndarray
 Gradients = Sequence[Array]
@@ -88,7 +88,7 @@ def _conv(layer: layers.Conv, gradient: Array, y: Array, x: Array) -> Gradients:
 
     if layer.window == Window((1, 1)):
         return [by_tap(gradient).reshape(x.shape)]
-    (result, covered), rows = _canvas(layer.window, x.shape), -(-_BAND_PIXELS // y.shape[2])
+    (result, covered), rows = _canvas(layer.window, x.shape), divide_up(_BAND_PIXELS, y.shape[2])
     for top in range(0, y.shape[1], rows):
         band = covered[..., top : top + rows, :]
         parts = by_tap(gradient[:, top : top + rows]).reshape(band.shape)

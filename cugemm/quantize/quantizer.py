@@ -10,7 +10,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import onnx
-from threadpoolctl import threadpool_limits
 
 from cugemm import __version__
 from cugemm.errors import InputError, ModelError
@@ -27,7 +26,7 @@ from cugemm.quantize.config import Config, Precision, read_config
 from cugemm.quantize.groups import scale_groups
 from cugemm.quantize.options import DEFAULT_METHOD, Options
 from cugemm.quantize.passes import Passes
-from cugemm.quantize.precision import Offer, Promoted, choices, price_of
+from cugemm.quantize.precision import Offer, choices, price_of
 from cugemm.quantize.progress import progress_bar
 from cugemm.quantize.report import Ranked
 from cugemm.quantize.rounding import with_float_weights
@@ -136,21 +135,15 @@ def quantize_model(
         found = calibrate(passes, indices)
         analysis = analyse(passes, found, options)
         assembly = Assembly(analysis, found.patches, asked, options)
-
-        def network_for(promoted: Promoted) -> Network:
-            # BLAS's sums depend on its number of threads, and the file must not.
-            with threadpool_limits(1, "blas"):
-                return assembly.network(promoted)
-
         if all(assembly.pinned.get(each.group) == Precision.FLOAT for each in analysis.ranges):
             raise InputError("The config leaves every layer in float. Run the model as it is.")
         offers = _choices(passes, analysis, assembly, options)
         outcome: Outcome
         if labelled is None or options.max_drop is None:
-            outcome = by_agreement(passes, found.focuses, offers, network_for)
+            outcome = by_agreement(passes, found.focuses, offers, assembly.network)
         else:
-            outcome = by_metric(passes, labelled, options.max_drop, offers, network_for)
-        network = network_for(outcome.promoted)
+            outcome = by_metric(passes, labelled, options.max_drop, offers, assembly.network)
+        network = assembly.network(outcome.promoted)
     ranking = report.ranking(analysis, assembly, outcome.promoted)
     lines = [
         *report.calibration_lines(model, samples, found, analysis, options),
@@ -159,7 +152,7 @@ def quantize_model(
     ]
     return Quantization(
         model=_with_provenance(replace(model, network=network), options, len(found.focuses)),
-        network=replace(analysis.network, grids=network.grids),
+        network=assembly.unrounded(outcome.promoted),
         groups=tuple(each.group.tensors for each in analysis.ranges),
         ranking=ranking,
         used=tuple(found.focuses),

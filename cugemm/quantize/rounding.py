@@ -7,6 +7,7 @@ import numpy as np
 
 from cugemm.graph import layers, numpy_functions
 from cugemm.graph.layers import Grid, Network
+from cugemm.plan import divide_up
 from cugemm.quantize.grids import SMALLEST_SCALE
 
 WEIGHT_PEAK = 127
@@ -16,7 +17,7 @@ _PATCHES_PER_WEIGHT = 3
 _LONGEST_BLOCK = 320  # longer ones cost more time than they gain
 _SHORT_FILTER = 64
 _STRETCHES = np.linspace(1, 1.05, 16, dtype=np.float32)
-_DAMPING = 0.01  # the share of the mean variance that every input is assumed to have on its own
+_DAMPING = 0.003  # the share of the mean variance that every input is assumed to have on its own
 
 
 def _nearest(steps: np.ndarray) -> np.ndarray:
@@ -61,8 +62,8 @@ def round_weights(steps: np.ndarray, patches: np.ndarray) -> np.ndarray:
     longest = min(_LONGEST_BLOCK, len(patches) // _PATCHES_PER_WEIGHT)
     if min(longest, depth) < 2:
         return _nearest(steps).astype(np.int8)
-    count = -(-depth // longest)
-    length = -(-depth // count)
+    count = divide_up(depth, longest)
+    length = divide_up(depth, count)
 
     def in_blocks(array: np.ndarray) -> np.ndarray:
         filled = np.zeros((groups, count * length, array.shape[2]), np.float32)

@@ -35,6 +35,7 @@ class Sensitivity:
     peak: np.ndarray  # one at the channel's highest value
     clipping: np.ndarray  # from clipping the tensor at each rung of the ladder
     tail: np.ndarray  # the sum of the largest values' squared slopes, and of their weights
+    samples: int = 1
 
     def plus(self, other: "Sensitivity | None") -> "Sensitivity":
         if other is None:
@@ -45,6 +46,11 @@ class Sensitivity:
     def smooth_rounding(self) -> np.ndarray:
         """A few samples tell the sum of `rounding`, but not how the channels share it."""
         return self.values * (self.rounding.sum() / (self.values.sum() or 1))
+
+    def pooled(self, other: "Sensitivity") -> "Sensitivity":
+        """With `rounding` from the samples of both."""
+        rounding = np.average((self.rounding, other.rounding), 0, (self.samples, other.samples))
+        return replace(self, rounding=rounding)
 
     def after_gain(self, gain: np.ndarray) -> "Sensitivity":
         return replace(self, values=self.values / gain**2, rounding=self.smooth_rounding / gain**2)

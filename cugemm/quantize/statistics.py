@@ -52,7 +52,7 @@ class Ranges:
     def __add__(self, other: "Ranges") -> "Ranges":
         return Ranges(np.minimum(self.low, other.low), np.maximum(self.high, other.high))
 
-    def times(self, gain: np.ndarray) -> "Ranges":
+    def times(self, gain: np.ndarray | float) -> "Ranges":
         return Ranges(self.low * gain, self.high * gain)
 
     @property
@@ -83,16 +83,17 @@ def histogram_of(values: np.ndarray, peak: float, generator: np.random.Generator
 
 def patch_budgets(network: Network) -> dict[str, int]:
     """How many patches to keep of each convolution, by its output."""
-    depths = {
-        layer.output: layer.weights[0].size * layer.groups
-        for layer in network.layers
-        if isinstance(layer, layers.Conv)
-    }
-    even = min(max(_PATCH_VALUES // max(1, sum(depths.values())), _FEWEST_PATCHES), _DEEP_PATCHES)
-    # The first layers have so many pixels that an error in a mean outweighs all their noise.
+    convs = [layer for layer in network.layers if isinstance(layer, layers.Conv)]
+    depths = {layer: layer.weights[0].size * layer.groups for layer in convs}
+    dense = sum(depth for layer, depth in depths.items() if not layer.is_depthwise)
+    even = min(max(_PATCH_VALUES // max(1, dense), _FEWEST_PATCHES), _DEEP_PATCHES)
     return {
-        name: max(even, min(_SHALLOW_VALUES // depth, _SHALLOW_PATCHES))
-        for name, depth in depths.items()
+        layer.output: max(
+            _FEWEST_PATCHES if layer.is_depthwise else even,  # few suffice for its short filters
+            # The first layers have so many pixels that an error in a mean outweighs their noise.
+            min(_SHALLOW_VALUES // depth, _SHALLOW_PATCHES),
+        )
+        for layer, depth in depths.items()
     }
 
 
