@@ -1,8 +1,9 @@
-"""Quantize the six reference models with default settings, and score each beside its float form.
+"""Quantize the reference models with default settings, and score each beside its float form.
 
     python benchmarks/accuracy.py ../shared --work accuracy
 
-The folder holds `models/` and `data/`. Exits with 1 if a model keeps less than its bar.
+The first folder holds `models/` and `data/`. A model that it lacks is looked for in `--work`, and
+else skipped. Exits with 1 if a model keeps less than its bar.
 """
 
 import json
@@ -14,7 +15,7 @@ from typing import NamedTuple
 import click
 
 import cugemm
-from cugemm.cli.terminal import say_table
+from cugemm.cli.terminal import notice, say_table
 from cugemm.quantize.grids import METHODS
 from cugemm.tasks.evaluation import DetectorScores, evaluate
 from cugemm.tasks.labelled import open_labelled
@@ -37,6 +38,7 @@ CASES = {
     "yolov5n": Case("coco_yolov5n_fp16", *_COCO),
     "yolo11n": Case("coco_yolo11n_320", *_COCO),
     "resnet18": Case("resnet18", *_IMAGENET, 0.99),
+    "resnet50": Case("resnet50", *_IMAGENET, 0.99),
     "mobilenetv3": Case("mobilenetv3_small", *_IMAGENET, 0.98),
     # With no fire to calibrate on, the bar is only that the fires are not lost.
     "fire-on-coco": Case("fire_yolov8n", "coco/images/train", *_FIRE[:2], 0.97),
@@ -71,9 +73,13 @@ def main(shared: Path, work: Path, names: tuple[str, ...], **options: object) ->
     rows, data, missed = [], shared / "data", False
     for name in names or CASES:
         case = CASES[name]
-        model, int8 = shared / f"models/{case.model}.onnx", work / f"{name}.int8.onnx"
+        places = [folder / f"{case.model}.onnx" for folder in (shared / "models", work)]
+        if (model := next(filter(Path.exists, places), None)) is None:
+            notice(f"Skipped {name}: there is no {' or '.join(map(str, places))}.")
+            continue
+        int8 = work / f"{name}.int8.onnx"
         if not (known := work / f"{case.model}.float.json").exists():
-            known.write_text(json.dumps(score(model, "cpu-fp32", case, data)))
+            known.write_text(json.dumps(score(model, "simd-fp32", case, data)))
         metric, wanted = json.loads(known.read_text())
         began = time.process_time()
         quantized = cugemm.quantize_onnx(model, data / case.calibration, **options)

@@ -13,14 +13,14 @@ from cugemm.quantize.grids import METHODS
 from cugemm.quantize.quantizer import quantize_onnx
 
 
-@click.command()
+@click.command(short_help="Turn a float ONNX model into an INT8 one.")
 @click.argument("model_path", type=PATH, metavar="MODEL")
 @click.option(
     "--calib",
     type=PATH,
     required=True,
     metavar="SOURCE",
-    help="Typical input: a folder of pictures, a dataset's YAML file, a video, or .npy or .npz.",
+    help="Typical input: a folder of pictures, a dataset's YAML file, a video, or .npy, .npz or CSV.",
 )
 @click.option(
     "-o", "--output", type=PATH, help="The INT8 file. The default is NAME.int8.onnx beside MODEL."
@@ -38,7 +38,7 @@ from cugemm.quantize.quantizer import quantize_onnx
     type=float,
     metavar="DROP",
     help="The most that mAP@0.5:0.95, top-1 or macro F1 may fall on --data; 0.01 is one point. "
-    "Without it, the budget is agreement with the float model.",
+    "Without it, the budget is drift from the float model's answers.",
 )
 @click.option("--data", type=PATH, metavar="DATA", help="Labelled data for --max-drop, as in eval.")
 @click.option("--split", metavar="NAMES", help="The splits of --data. The default is val.")

@@ -9,6 +9,7 @@ from cugemm.errors import InputError
 from cugemm.graph.layers import Network
 from cugemm.graph.model import Model
 from cugemm.quantize.focus import Focus
+from cugemm.quantize.options import FLOAT_KERNEL, INT8_KERNEL
 from cugemm.quantize.passes import Passes
 from cugemm.quantize.precision import Offer, Promoted, cheapest
 from cugemm.runtime.backends import Engine
@@ -16,7 +17,6 @@ from cugemm.session import Session
 from cugemm.tasks.evaluation import evaluate
 from cugemm.tasks.labelled import Labelled
 
-KERNEL = "cpu-int8"
 _TRIALS = (1e11, 12)  # the multiply-adds of each measurement of drift, and its fewest samples
 # For a margin, aim at this squared drift while that costs only this share of promoting everything.
 _AIM, _CHEAP_SHARE = 0.5, 0.02
@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
     is_over: bool = False  # whether it misses a budget that the user set
 
 
-def by_agreement(
+def by_drift(
     passes: Passes,
     focuses: Mapping[int, Focus],
     offers: Sequence[Offer],
@@ -46,7 +46,7 @@ def by_agreement(
     def squared_drift(promoted: Promoted) -> float:
         advance = passes.progress.stage("Choosing precisions", len(indices))
         network = replace(network_for(promoted), head=None, outputs={x: x for x in results})
-        engine = Engine(replace(passes.model, network=network), KERNEL, None)
+        engine = Engine(replace(passes.model, network=network), INT8_KERNEL, None)
         program, total = engine.program(tuple(port.shape for port in ports)), 0.0
         for index, sample in zip(indices, samples, strict=True):
             outputs = program.run([sample[port.name][None] for port in ports])
@@ -72,7 +72,7 @@ def by_agreement(
 
 def float_score(model: Model, labelled: Labelled) -> tuple[str, float]:
     """The name of the task's metric, and the float model's value."""
-    with Session(model, "cpu-fp32") as session:
+    with Session(model, FLOAT_KERNEL) as session:
         scores = evaluate(session, labelled)
     if scores.main is None:
         raise InputError("The data has no objects, so no drop can be measured. Give other --data.")
@@ -93,7 +93,9 @@ def by_metric(
     def suffices(promoted: Promoted) -> bool:
         if promoted not in scores:
             passes.progress.stage("Choosing precisions", 1)
-            with Session(replace(passes.model, network=network_for(promoted)), KERNEL) as session:
+            with Session(
+                replace(passes.model, network=network_for(promoted)), INT8_KERNEL
+            ) as session:
                 scores[promoted] = evaluate(session, labelled).main or 0.0
         return wanted - scores[promoted] <= max_drop + 1e-12
 

@@ -10,6 +10,7 @@ from cugemm.quantize.config import Rule
 from cugemm.quantize.grids import METHODS
 
 DEFAULT_METHOD = "mix"
+FLOAT_KERNEL, INT8_KERNEL = "simd-fp32", "cpu-int8"  # that judge the choices
 
 
 @dataclass(frozen=True)

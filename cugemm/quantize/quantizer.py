@@ -20,7 +20,7 @@ from cugemm.graph.model import Model, load_model
 from cugemm.quantize import report
 from cugemm.quantize.analysis import Analysis, analyse
 from cugemm.quantize.assembly import Assembly
-from cugemm.quantize.budgets import Outcome, by_agreement, by_metric
+from cugemm.quantize.budgets import Outcome, by_drift, by_metric
 from cugemm.quantize.calibration import Calibration, calibrate
 from cugemm.quantize.config import Config, Precision, read_config
 from cugemm.quantize.groups import scale_groups
@@ -140,7 +140,7 @@ def quantize_model(
         offers = _choices(passes, analysis, assembly, options)
         outcome: Outcome
         if labelled is None or options.max_drop is None:
-            outcome = by_agreement(passes, found.focuses, offers, assembly.network)
+            outcome = by_drift(passes, found.focuses, offers, assembly.network)
         else:
             outcome = by_metric(passes, labelled, options.max_drop, offers, assembly.network)
         network = assembly.network(outcome.promoted)
@@ -215,7 +215,7 @@ def quantize_onnx(
     minmax, percentile, mse or kl. `config` is a YAML file, which `method` and `per_tensor`
     override. `symmetric` writes the signed form that TensorRT needs. `max_drop` is the most that
     the task's metric may fall on the `split` of labelled `data`; without it the budget is
-    agreement with the float model. `imgsz` is the side, or the height and width, of the new
+    drift from the float model's answers. `imgsz` is the side, or the height and width, of the new
     file's input. `mean`, `std`, `names`, `bgr`, `hop` and `columns` are as for `load`. `progress`
     reports on standard error, and ends with the verdict unless `print_verdict` is off.
     """

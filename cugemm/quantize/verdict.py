@@ -5,14 +5,13 @@ import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from cugemm.errors import InputError
 from cugemm.graph import layers
 from cugemm.graph.model import Model
-from cugemm.quantize.passes import one_sample_per_core
+from cugemm.quantize.options import FLOAT_KERNEL, INT8_KERNEL
 from cugemm.session import Session
 from cugemm.tasks.agreement import (
     BROKEN_BELOW,
@@ -22,7 +21,7 @@ from cugemm.tasks.agreement import (
     agreement,
     answer,
 )
-from cugemm.tasks.samples import Samples, UnreadablePictureError, evenly_spread
+from cugemm.tasks.samples import Sample, Samples, UnreadablePictureError, evenly_spread
 
 _BUDGET_MACS = 72e9  # 16 float passes of YOLOv8n
 _BUDGET_OUTPUT_VALUES = 2**24
@@ -61,15 +60,14 @@ class Verdict:
             ("Size", f"{_size(self.int8_bytes)}, from {_size(self.float_bytes)} in float"),
             (
                 "Speed",
-                f"{self.int8_ms:.3g} ms on {self.kernel}, from {self.float_ms:.3g} ms on cpu-fp32 "
-                "(1 thread)",
+                f"{self.int8_ms:.3g} ms on {self.kernel}, from {self.float_ms:.3g} ms in float",
             ),
             ("Checked on", self._checked_on()),
             *agreement_rows(self.agreement, self.task, self.names),
         ]
         if self.unseen and len(self.names) <= _MANY_CLASSES:
             missing = ", ".join(self.names[class_id] for class_id in self.unseen)
-            rows.append(("Never seen", f"{missing}: not in the calibration {self.noun}"))
+            rows.append(("Never seen", f"{missing}: no confident result in calibration"))
         return [
             *(f"{label:13}{text}" for label, text in rows),
             f"Verdict      {self._conclusion()}",
@@ -142,7 +140,7 @@ def _counted(count: int, plural: str) -> str:
 
 
 def _size(size_bytes: int) -> str:
-    return f"{size_bytes / 1e6:.2f} MB" if size_bytes >= 1e5 else f"{size_bytes / 1e3:.1f} kB"
+    return f"{size_bytes / 1e6:.2f} MB" if size_bytes >= 1e6 else f"{size_bytes / 1e3:.1f} kB"
 
 
 def affordable_samples(model: Model) -> int:
@@ -158,21 +156,11 @@ def affordable_samples(model: Model) -> int:
     return max(count, _FEWEST_SAMPLES)
 
 
-def _read(samples: Samples, indices: Sequence[int], model: Model) -> list[list[np.ndarray]]:
-    inputs = []
-    for index in indices:
-        try:
-            sample = samples.read(index)
-        except UnreadablePictureError:
-            continue
-        inputs.append([sample[port.name][None] for port in model.inputs])
-    return inputs
-
-
-def _timed_answer(session: Session, inputs: list[np.ndarray]) -> tuple[Answer, float]:
-    began = time.thread_time()  # other samples run meanwhile
+def _timed_answer(session: Session, sample: Sample) -> tuple[Answer, float]:
+    inputs = [sample[port.name][None] for port in session.model.inputs]
+    began = time.perf_counter()
     outputs = session.run(inputs)
-    time_ms = (time.thread_time() - began) * 1000
+    time_ms = (time.perf_counter() - began) * 1000
     return answer(session.model, outputs), time_ms
 
 
@@ -194,20 +182,21 @@ def judge(
     answers: tuple[list[Answer], list[Answer]] = ([], [])
     times_ms: tuple[list[float], list[float]] = ([], [])
     with (
-        Session(float_model, "cpu-fp32") as float_session,
-        Session(int8_model, "cpu-int8", threads=1) as int8_session,
-        one_sample_per_core(float_model) as (executor, _),
+        Session(float_model, FLOAT_KERNEL) as float_session,
+        Session(int8_model, INT8_KERNEL) as int8_session,
     ):
 
         def check(indices: Sequence[int], limit: int) -> int:
             before = len(answers[0])
-            chosen = [indices[at] for at in evenly_spread(len(indices), limit)]
-            for start in range(0, len(chosen), _FEWEST_SAMPLES):
-                batch = _read(samples, chosen[start : start + _FEWEST_SAMPLES], float_model)
+            for at in evenly_spread(len(indices), limit):
+                try:
+                    sample = samples.read(indices[at])
+                except UnreadablePictureError:
+                    continue
                 for side, session in enumerate((float_session, int8_session)):
-                    for found, time_ms in executor.map(partial(_timed_answer, session), batch):
-                        answers[side].append(found)
-                        times_ms[side].append(time_ms)
+                    found, time_ms = _timed_answer(session, sample)
+                    answers[side].append(found)
+                    times_ms[side].append(time_ms)
             return len(answers[0]) - before
 
         checked = check(held_out, affordable_samples(float_model))
