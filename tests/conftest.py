@@ -22,7 +22,10 @@ def fire_int8(shared, tmp_path_factory):
     """The fire detector, quantized with default settings."""
     import cugemm
 
-    path = tmp_path_factory.mktemp("fire") / "fire.int8.onnx"
-    model = shared / "models/fire_yolov8n.onnx"
-    cugemm.quantize_onnx(model, shared / "data/fire/train/images").save(path)
+    # The workers of one run have their folders side by side, and `save` is atomic.
+    folder = tmp_path_factory.getbasetemp()
+    path = (folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "fire.int8.onnx"
+    if not path.exists():
+        model = shared / "models/fire_yolov8n.onnx"
+        cugemm.quantize_onnx(model, shared / "data/fire/train/images").save(path)
     return path

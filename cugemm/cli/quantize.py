@@ -20,7 +20,7 @@ from cugemm.quantize.quantizer import quantize_onnx
     type=PATH,
     required=True,
     metavar="SOURCE",
-    help="Typical input: a folder of pictures, a dataset's YAML file, a video, or .npy, .npz or CSV.",
+    help="Typical input: a folder of pictures, a dataset's YAML, a video, or .npy, .npz or CSV.",
 )
 @click.option(
     "-o", "--output", type=PATH, help="The INT8 file. The default is NAME.int8.onnx beside MODEL."
