@@ -11,7 +11,6 @@ from onnx import TensorProto, helper, numpy_helper, version_converter
 from cugemm.graph import layers
 from cugemm.graph.export import to_onnx
 from cugemm.graph.model import Model
-from cugemm.quantize.rounding import with_float_weights
 
 _OLDEST_OPSET = 11  # whose files the peers' quantizers can be relied on to read
 _PER_CHANNEL_OPSET = 13
@@ -20,7 +19,7 @@ _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 def dequantized(model: Model) -> Model:
     """A quantized model's weights as real numbers, and nothing that rounds."""
-    network = with_float_weights(model.network)
+    network = model.network.with_float_weights()
     sources: dict[str, str] = {}
     kept = []
     for layer in network.layers:

@@ -16,7 +16,7 @@ from cugemm.runtime.lowering import step_name
 
 HISTOGRAM_BINS = 64
 HISTOGRAM_MARGIN = 0.25  # of the grid's range, on either side
-_MOST_HISTOGRAM_VALUES = 2**16  # of one sample
+_MOST_HISTOGRAM_VALUES = 2**14  # of one sample
 _ADDED_SUFFIX = re.compile(r"_(Deq|Q)uantizeLinear_(In|Out)put$")  # by ONNX Runtime's quantizer
 _CARRYING_GAINS = (layers.AveragePool, layers.Multiply, layers.MaxPool, layers.PixelMove)
 
@@ -69,28 +69,30 @@ class LayerError:
         scale, zero_point = self.grid.scale, self.grid.zero_point
         return (-zero_point * scale, (self.grid.top - zero_point) * scale)
 
-    def add_error(self, key: str, error: np.ndarray) -> None:
-        self.squares[key] = self.squares.get(key, 0.0) + _sum_of_squares(error)
+    def add_error(self, key: str, error: np.ndarray, gain: np.ndarray) -> None:
+        self.squares[key] = self.squares.get(key, 0.0) + _sum_of_squares(error, gain)
 
     def add_values(self, values: np.ndarray) -> None:
         self.values += values.size
         if self.grid is None:
             return
         (low, high), half_step = self.limits, self.grid.scale / 2
+        values = values.ravel()
         is_clipped = (values < low - half_step) | (values > high + half_step)
         self.clipped_values += int(np.count_nonzero(is_clipped))
-        margin = (high - low) * HISTOGRAM_MARGIN
-        span = (low - margin, high + margin)
         # Values that fit are thinned, and weighted to match. Clipped ones are too rare for that.
         stride = values.size // _MOST_HISTOGRAM_VALUES | 1
-        fitting = values.ravel()[::stride][~is_clipped.ravel()[::stride]]
+        fitting = values[::stride][~is_clipped[::stride]]
         for part, weight in ((fitting, stride), (values[is_clipped], 1)):
-            part = np.nan_to_num(part.astype(np.float64)).clip(*span)
-            self.histogram += weight * np.histogram(part, HISTOGRAM_BINS, span)[0]
+            places = ((part - low) / (high - low) + HISTOGRAM_MARGIN) / (1 + 2 * HISTOGRAM_MARGIN)
+            bins = np.fmin(np.fmax(places * HISTOGRAM_BINS, 0), HISTOGRAM_BINS - 1)  # NaN too
+            self.histogram += weight * np.bincount(bins.astype(np.intp), minlength=HISTOGRAM_BINS)
 
 
-def _sum_of_squares(values: np.ndarray) -> float:
-    return float(np.square(values, dtype=np.float64).sum())
+def _sum_of_squares(values: np.ndarray, gain: np.ndarray | float = 1.0) -> float:
+    """Of a map over its channels' gains."""
+    rows = values.reshape(len(values), -1)
+    return float((np.vecdot(rows, rows) / np.square(gain, dtype=float).ravel()).sum())
 
 
 def _kind(layer: Layer) -> str:
@@ -147,7 +149,7 @@ class LayerErrors:
     """Collects samples one at a time."""
 
     def __init__(self, float_model: Model, int8_model: Model) -> None:
-        self._float, self._int8 = float_model.network, int8_model.network
+        self._float, self._int8 = float_model.network, int8_model.network.with_float_weights()
         sizes = [port.shape for port in int8_model.inputs]
         shapes, float_shapes = int8_model.shapes(sizes), float_model.shapes(sizes)
         self._twins = {
@@ -196,12 +198,12 @@ class LayerErrors:
                 wanted = result if is_input else value * gain
                 row.signal += _sum_of_squares(value)
                 row.add_values(result)
-                row.add_error("weights", (result - wanted) / gain)
+                row.add_error("weights", result - wanted, gain)
                 stored = rounded(result, row.grid) if row.grid else result
-                row.add_error("own", (stored - wanted) / gain)
+                row.add_error("own", stored - wanted, gain)
                 traced = trace.get(layer.name if is_input else layer.output)
                 if traced is not None and traced.size == wanted.size:
-                    row.add_error("accumulated", (_real(traced, row.grid) - wanted) / gain)
+                    row.add_error("accumulated", _real(traced, row.grid) - wanted, gain)
                 return wanted
 
             for _ in walk(self._int8, sample, {Layer: measured}):
@@ -211,7 +213,7 @@ class LayerErrors:
 
 def _real(stored: np.ndarray, grid: Grid | None) -> np.ndarray:
     """A traced [height, width, channels] as the real values [channels, height, width]."""
-    values = stored.transpose(2, 0, 1).astype(np.float32)
+    values = stored.transpose(2, 0, 1).astype(np.float32, order="C")
     if grid is None or stored.dtype.kind == "f":
         return values
     return (values - np.float32(grid.zero_point)) * np.float32(grid.scale)

@@ -11,7 +11,7 @@ from cugemm.compress.module import GraphModule
 from cugemm.graph import layers
 from cugemm.graph.layers import Grid
 from cugemm.graph.model import Model
-from cugemm.quantize.rounding import WEIGHT_PEAK, round_to_nearest, with_float_weights
+from cugemm.quantize.rounding import WEIGHT_PEAK, round_to_nearest
 
 _SCALE_STEP = 20.0  # times the rate: a scale's logarithm moves about as fast as a weight's
 _FARTHEST = 10.0  # that a scale's logarithm can sensibly move
@@ -43,7 +43,9 @@ class FakeQuantized(GraphModule):
     def __init__(self, quantized: Model, groups: Sequence[Sequence[str]]) -> None:
         """`groups` are the tensors that must go on sharing a grid."""
         network = quantized.network
-        super().__init__(replace(quantized, network=replace(with_float_weights(network), grids={})))
+        super().__init__(
+            replace(quantized, network=replace(network.with_float_weights(), grids={}))
+        )
         self._grids = network.grids
         self._grid_scales: dict[str, _Scale] = {}
         leaders = {name: group[0] for group in groups for name in group}

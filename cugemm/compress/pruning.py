@@ -23,7 +23,6 @@ from cugemm.files import atomic_write
 from cugemm.graph import layers
 from cugemm.graph.model import Model
 from cugemm.quantize.passes import Passes
-from cugemm.quantize.rounding import with_float_weights
 
 _LAST_STEP_SHARE = 0.6  # of the training; the earlier steps' results are cut again
 _LEAST_SECONDS = 0.1
@@ -71,7 +70,7 @@ def plan_steps(
 ) -> list[Widths]:
     """The width of every group of channels after each step."""
     check_prunable(model, ratio)
-    model = replace(model, network=with_float_weights(model.network))
+    model = replace(model, network=model.network.with_float_weights())
     coupling = _coupling(model)
     rankings, costs = rank(model.network, coupling), Costs(model, coupling)
     # Also with data: a ratio that is out of reach is refused before anything is measured.
@@ -90,7 +89,7 @@ def narrow(
     watcher: PruningWatcher = _SILENT,
 ) -> Model:
     """Remove each group's weakest channels. With data, those that stay stand in for them."""
-    model = replace(model, network=with_float_weights(model.network))
+    model = replace(model, network=model.network.with_float_weights())
     network, coupling = model.network, _coupling(model)
     rankings = rank(network, coupling)
     kept = coupling.kept(np.concatenate([rankings[x].units[: -widths[x]] for x in widths]))

@@ -29,7 +29,6 @@ from cugemm.quantize.passes import Passes
 from cugemm.quantize.precision import Offer, choices, price_of
 from cugemm.quantize.progress import progress_bar
 from cugemm.quantize.report import Ranked
-from cugemm.quantize.rounding import with_float_weights
 from cugemm.quantize.verdict import Verdict, judge
 from cugemm.tasks.labelled import open_labelled
 from cugemm.tasks.overrides import Columns, Names, Numbers, override
@@ -121,7 +120,7 @@ def quantize_model(
     model: Model, samples: Samples, options: Options, *, progress: bool = False
 ) -> Quantization:
     """Calibrate a float model, choose its precisions and round it."""
-    model = replace(model, network=with_float_weights(model.network))
+    model = replace(model, network=model.network.with_float_weights())
     asked = Config(rules=options.rules).precisions(model)
     if not scale_groups(model.network):
         raise ModelError("The model has no Conv or Gemm to quantize. Run it as it is.")

@@ -126,19 +126,6 @@ def with_corrected_bias(
     return replace(rounded, bias=(exact.bias + shift).astype(np.float32))
 
 
-def with_float_weights(network: Network) -> Network:
-    """The same network, with any int8 weights as the real numbers that they stand for."""
-    return replace(
-        network,
-        layers=tuple(
-            replace(layer, weights=layer.float_weights(), weight_scale=None)
-            if isinstance(layer, layers.Conv) and layer.weight_scale is not None
-            else layer
-            for layer in network.layers
-        ),
-    )
-
-
 def round_to_nearest(network: Network, weight_scales: Mapping[str, np.ndarray]) -> Network:
     """A network of float weights and grids, as trained with fake quantization, made integer.
 

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -28,13 +27,7 @@ class FloatProgram(Program):
         model = model.at(shapes)
         self._shapes = model.shapes(shapes)
         self._input_names = [port.name for port in model.inputs]
-        dequantized = tuple(
-            replace(layer, weights=layer.float_weights(), weight_scale=None)
-            if isinstance(layer, layers.Conv)
-            else layer
-            for layer in model.network.layers
-        )
-        self._network = replace(model.network, layers=dequantized)
+        self._network = model.network.with_float_weights()
 
     @contextmanager
     def _on_own_threads(self) -> Iterator[None]:

@@ -10,7 +10,6 @@ from cugemm.graph.model import load_model
 from cugemm.graph.numpy_functions import ELEMENTWISE, FUNCTIONS, finish
 from cugemm.graph.walker import function_for, walk
 from cugemm.quantize import focus, gradients
-from cugemm.quantize.rounding import with_float_weights
 from tests.graph.oracle import noise
 from tests.runtime.random_networks import random_network
 
@@ -28,7 +27,7 @@ def is_stepped(layer):
 @pytest.mark.parametrize("seed", range(40))
 def test_each_layers_gradient_is_the_slope_of_its_function(seed):
     network, _, ports, inputs = random_network(seed)
-    network, random = with_float_weights(network), np.random.default_rng(seed)
+    network, random = network.with_float_weights(), np.random.default_rng(seed)
     sample = {port.name: x[0] for port, x in zip(ports, inputs, strict=True)}
     shapes = {layer.output: x.shape for layer, x in walk(network, sample, FUNCTIONS)}
     for layer in (each for each in network.layers if each.inputs and not is_stepped(each)):

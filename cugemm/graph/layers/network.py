@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import ClassVar
 
@@ -102,6 +102,16 @@ class Network:
     def read_counts(self) -> Counter[str]:
         """How often layers read each tensor."""
         return Counter(name for layer in self.layers for name in layer.inputs)
+
+    def with_float_weights(self) -> "Network":
+        """With any int8 weights as the real numbers that they stand for."""
+        dequantized = (
+            replace(layer, weights=layer.float_weights(), weight_scale=None)
+            if isinstance(layer, maps.Conv) and layer.weight_scale is not None
+            else layer
+            for layer in self.layers
+        )
+        return replace(self, layers=tuple(dequantized))
 
 
 def shapes_of(network: Network, inputs: Mapping[str, Shape]) -> dict[str, Shape]:
