@@ -1,6 +1,7 @@
 """From a step's sums to the values that it stores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -48,6 +49,17 @@ class Epilogue:
     @property
     def reads(self) -> tuple[View, ...]:
         return (self.residual.source,) if self.residual else ()
+
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        """By their fields' names."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+
+    def part(self, run: slice) -> "Epilogue":
+        """For a run of its channels."""
+        arrays: dict[str, Any] = {name: array[run] for name, array in self.arrays.items()}
+        added = self.residual and replace(self.residual, source=self.residual.source.part(run))
+        return replace(self, residual=added, **arrays)
 
     def check(self, name: str, source: View, target: View) -> None:
         slopes = () if self.slope is None else (self.slope,)

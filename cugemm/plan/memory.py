@@ -116,6 +116,9 @@ class View:
     def is_thin(self) -> bool:
         return self.channels == THIN_CHANNELS
 
+    def part(self, run: slice) -> "View":
+        return View(self.buffer, self.channel_offset + run.start, run.stop - run.start)
+
     def overlaps(self, other: "View") -> bool:
         return (
             self.buffer is other.buffer

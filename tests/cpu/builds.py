@@ -20,7 +20,7 @@ NATIVE = [name for name, isa in INSTRUCTION_SETS.items() if not isa.missing_feat
 PAGE_BYTES = 4096
 KERNELS = {
     "chain": "run",
-    "epilogue": "to_bytes to_words to_floats join_low_bytes",
+    "epilogue": "to_bytes to_bytes_by_32 to_words to_floats join_low_bytes",
     "gemm": "stage on_bytes on_floats",
     "ingest": "to_bytes to_words to_floats",
     "letterbox": "letterbox",
@@ -28,6 +28,8 @@ KERNELS = {
     "split_words",
     "outputs": "decode decode_anchors emit",
     "rectangles": "depthwise_on_floats",
+    "schedule": "run_alone",
+    "stacks": "stage finish_each",
     "stem": "stage",
     "tensors": "elementwise reduce softmax matmul",
     "values": "rescale multiply average_pool resize",

@@ -10,6 +10,7 @@ from cugemm.runtime import selftest
 from cugemm.runtime.program import Detect, Pictures
 from cugemm.runtime.reference import ReferenceProgram
 from cugemm.runtime.selftest import CaseBuilder, ConvShape, Ending
+from cugemm.runtime.selftest.builder import DTYPES
 
 
 def test_self_test(backend):
@@ -118,8 +119,8 @@ class AfterRelu(CaseBuilder):
     "shape",
     [
         ConvShape((7, 7), 256, 208, (3, 3)),
-        ConvShape((13, 9), 176, 80, (3, 5), (2, 1), (2, 1), padding=(3, 6)),
-        ConvShape((5, 9), 784, 1008),
+        ConvShape((13, 9), 176, 112, (3, 5), (2, 1), (2, 1), padding=(3, 6)),
+        ConvShape((45, 23), 144, 128, (3, 3), (2, 1), (3, 1), padding=(9, 1)),  # in three bands
     ],
 )
 def test_zeros_are_skipped_or_not_with_the_same_result(backend, shape):
@@ -135,6 +136,51 @@ def test_zeros_are_skipped_or_not_with_the_same_result(backend, shape):
     if backend.name not in ("neon-int8", "scalar-int8"):
         timings = backend.compile(case.plan).profile(case.inputs, 1).timings
         assert sum("sparse" in timing.kernel for timing in timings) == 2
+
+
+@pytest.mark.parametrize("residual", DTYPES, ids=str)
+@pytest.mark.parametrize("source", [UINT8, UINT16], ids=str)
+def test_pixels_that_lie_a_multiple_of_256_bytes_apart(backend, source, residual):
+    builder, shape = CaseBuilder(), ConvShape((7, 9), 240, 256)
+    ending = Ending(Activation.LEAKY, UINT8, residual, before_activation=source == UINT8)
+    builder.dense(shape, builder.source(shape.size, shape.channels, source), ending, bare=True)
+    assert selftest.mismatch(backend, builder.finish("crowded")) is None
+
+
+def test_winograd_blocks_for_large_weights(backend):
+    case = selftest.conv_case(ConvShape((23, 26), 176, 176, (3, 3)), "random")
+    assert selftest.mismatch(backend, case) is None
+
+
+@pytest.mark.parametrize("size", [(5, 6), (40, 27)])
+@pytest.mark.parametrize("source", [UINT8, UINT16], ids=str)
+def test_a_convolution_of_many_groups(backend, source, size):
+    builder, shape = CaseBuilder(), ConvShape(size, 160, 160, (3, 3))
+    builder.dense(shape, builder.source(size, 160, source), Ending(Activation.RELU, UINT8, UINT8))
+    whole, groups = builder.steps.pop(), np.arange(160) // 16
+    weights = whole.weights * (groups[:, None] == groups)[:, None, None]
+    for run in (slice(start, start + 32) for start in range(0, 160, 32)):
+        ends = {"source": whole.source.part(run), "target": whole.target.part(run)}
+        own = weights[run, ..., run].copy()
+        builder.steps.append(replace(whole, **ends, weights=own, epilogue=whole.epilogue.part(run)))
+    assert selftest.mismatch(backend, builder.finish("groups")) is None
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        ConvShape((1, 1), 400, 208),
+        ConvShape((5, 7), 48, 256, (3, 3), (2, 2)),  # more pixels than one stack takes
+        ConvShape((6, 5), 96, 96, (3, 3)),  # too many to stack
+    ],
+)
+def test_samples_that_share_heavy_weights(backend, shape, dtype):
+    builder = AfterRelu(batch=19)
+    source = builder.source(shape.size, shape.channels, dtype, whole_numbers=True)
+    middle = builder.dense(shape, source, Ending(Activation.RELU, UINT8, UINT8), bare=True)
+    builder.conv(ConvShape(middle.shape[:2], middle.channels, 320), source=middle)
+    assert selftest.mismatch(backend, builder.finish("heavy")) is None
 
 
 class OnPictures(CaseBuilder):

@@ -37,6 +37,19 @@ def test_concurrent_callers_on_more_threads_than_cores(is_right):
         assert all(pool.map(is_right, programs * 30))
 
 
+@pytest.mark.parametrize("side", [6, 24], ids=["too small to share", "shared"])
+def test_a_batch_goes_a_sample_to_a_thread_and_keeps_its_order(side):
+    builder = selftest.CaseBuilder(batch=11)
+    builder.conv(ConvShape((side, side), 64, 64, (3, 3)), residual=True)
+    case = builder.finish("batch")
+    (expected,) = ReferenceProgram(case.plan).run(case.inputs)
+    before, program = helpers(), CpuBackend(threads=3).compile(case.plan)
+    for batch in (11, 11, 1, 2, 3, 10, 11):
+        (output,) = program.run([tensor[-batch:] for tensor in case.inputs])
+        assert output.tobytes() == expected[-batch:].tobytes()
+    assert len(helpers() - before) == 2
+
+
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_gets_its_own_helpers(is_right):
     program = CpuBackend(threads=2).compile(CASE.plan)

@@ -107,6 +107,31 @@ def test_a_grouped_convolution_multiplies_few_zeros():
     assert steps_of(builder, y) == ["Conv"] * 4
 
 
+def test_a_growing_concat_copies_nothing():
+    builder = Builder()
+    parts = [builder.input((16, 3, 3))]
+    for _ in range(3):
+        parts.append(builder.add(layers.MaxPool, parts[-1:], Window((1, 1))))
+    joined = [builder.add(layers.Concat, parts[:count]) for count in (2, 3, 4)]
+    assert steps_of(builder, *joined) == ["MaxPool"] * 3
+
+
+@pytest.mark.parametrize(
+    ("size", "window", "kernel"),
+    [
+        ((1, 2), Window((3, 3), pads=(1, 1, 1, 1)), (1, 3)),
+        ((2, 2), Window((3, 3), (2, 2), pads=(1, 1, 1, 1)), (2, 2)),
+        ((6, 7), Window((3, 3), dilation=(12, 6), pads=(12, 6, 12, 6)), (1, 3)),
+    ],
+)
+def test_taps_that_only_meet_padding_are_dropped(size, window, kernel):
+    builder = Builder()
+    y = builder.conv(builder.input((16, *size)), 16, window)
+    assert steps_of(builder, y) == ["Conv"]
+    (only,) = split(*builder.finish(y)[:3])
+    assert only.steps[1].kernel == kernel
+
+
 def test_a_run_of_tensor_layers_is_one_step_for_each_part_of_the_output():
     builder, parts = Builder(), []
     for size in (4, 2):

@@ -1,4 +1,4 @@
-"""Several steps on one block of pixels, so that what lies between them stays in the scratch."""
+"""Several steps on one block of pixels. What lies between them may stay in the scratch."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from cugemm.kernels.cpu import parameters
 from cugemm.kernels.cpu.atomics import call_kernel
 from cugemm.kernels.cpu.memory import copy, record_at
 from cugemm.kernels.cpu.target import STEP_RECORD, inlined, kernel
-from cugemm.kernels.cpu.task import TASK
+from cugemm.kernels.cpu.task import TASK, part_of
 
 _STEP_BYTES, _PART_BYTES = parameters.STEP.itemsize, parameters.PART.itemsize
 
@@ -19,9 +19,10 @@ def _placed(address: int, stride: int, first: int, scratch: int) -> int:
 
 @kernel
 def run(step: Any, first: int, end: int, scratch: int) -> None:
-    """`links` has `link_count` STEP records. Each is copied to `link_offset`, and changed there."""
+    """A part is a run of the STEP records in `links`. Each is changed at `link_offset`."""
     task, link = record_at(TASK, scratch), record_at(STEP_RECORD, scratch + step.link_offset)
-    for index in range(step.link_count):
+    own = part_of(scratch)
+    for index in range(own.channel, own.channel + own.channels):
         copy(scratch + step.link_offset, step.links + index * _STEP_BYTES, _STEP_BYTES)
         link.source = _placed(link.source, link.source_stride, first, scratch)
         link.target = _placed(link.target, link.target_stride, first, scratch)

@@ -11,7 +11,7 @@ from numba import int16, int32, uint8
 
 from cugemm.kernels.cpu.atomics import call_kernel
 from cugemm.kernels.cpu.isa import TILE_ROWS
-from cugemm.kernels.cpu.memory import copy, fill, load, record_at, store
+from cugemm.kernels.cpu.memory import copy, fill, load, prefetch, record_at, store
 from cugemm.kernels.cpu.parameters import (
     PIXELS_OFFSET,
     STAGE_OFFSET,
@@ -36,10 +36,11 @@ from cugemm.kernels.cpu.vector import Vector, convert, largest, maximum, splat
 
 _MAY_SATURATE = ISA.may_saturate
 _STEP = Vector(uint8, 4)
+_SOURCE_AHEAD_PIXELS = 4 * TILE_ROWS  # measured on Zen 5
 
 
 @kernel
-def _gather(step: Any, y: int, x: int, count: int, rows: int) -> None:
+def gather(step: Any, y: int, x: int, count: int, rows: int) -> None:
     """im2col. Copies may run on by 15 bytes, so they go in rising order."""
     size, stride, pad_value = step.pixel_bytes, step.source_stride, step.pad_value
     height, width = step.source_height, step.source_width
@@ -88,9 +89,12 @@ def _widen(kind: Any, run_bytes: int, tile: Any, depth: int, words: int) -> None
 
 
 @inlined
-def _widen_if_needed(step: Any, tile: Any, words: int) -> None:
+def widen_if_needed(step: Any, tile: Any, pixel: int, scratch: int) -> None:
     """Note the tile's largest byte, and move it to int16 if vpmaddubsw could saturate on that."""
+    if not _MAY_SATURATE or step.source_size != 1:
+        return
     depth = step.depth
+    words = scratch + STAGE_OFFSET + (step.block_size + 2 * pixel) * depth + 64
     if step.pixel_bytes & 15:
         tile.peak = 255
         _widen(_STEP, 4, tile, depth, words)
@@ -107,7 +111,6 @@ def stage(step: Any, first: int, count: int, scratch: int) -> None:
     number_pixels(scratch, first, count)
     depth, stride, width = step.depth, step.source_stride, step.target_width
     rows, record = scratch + STAGE_OFFSET, scratch + TILES_OFFSET
-    words = rows + step.block_size * depth + 64
     source, source_width, tap_offsets = step.source, step.source_width, step.tap_offsets
     stride_y, stride_x, pad_top, pad_left = (
         step.stride_y,
@@ -124,11 +127,10 @@ def stage(step: Any, first: int, count: int, scratch: int) -> None:
             tile.corner = source + (top * source_width + left) * stride
             tile.pixel_bytes, tile.offsets = stride_x * stride, tap_offsets
         else:
-            _gather(step, y, x, min(TILE_ROWS, count - pixel), rows)
+            gather(step, y, x, min(TILE_ROWS, count - pixel), rows)
             tile.corner, tile.pixel_bytes, tile.offsets = rows, depth, step.row_offsets
             rows += TILE_ROWS * depth
-        if _MAY_SATURATE and step.source_size == 1:
-            _widen_if_needed(step, tile, words + 2 * pixel * depth)
+        widen_if_needed(step, tile, pixel, scratch)
         record += TILE_BYTES
         x += TILE_ROWS
         while x >= width:
@@ -182,6 +184,18 @@ def _saturating_multiplier(channels: int) -> Any:
     return multiply_by_peak
 
 
+@inlined
+def _prefetch_ends(step: Any, pixels: int, channel: int) -> None:
+    """Ask for the lines of a tile's target and residual, before the epilogue needs them."""
+    target = step.target + channel * step.target_size
+    residual = step.residual + channel * step.residual_size
+    for row in range(TILE_ROWS):
+        pixel = load(int32, pixels + 4 * row)
+        prefetch(target + pixel * step.target_stride)
+        if step.residual:
+            prefetch(residual + pixel * step.residual_stride)
+
+
 def _sums_maker(dot: str, channels: int) -> Any:
     saturates = _MAY_SATURATE and dot == ISA.byte_dot
     multiply = _saturating_multiplier(channels) if saturates else _plain_multiplier(dot, channels)
@@ -189,13 +203,17 @@ def _sums_maker(dot: str, channels: int) -> Any:
     ahead_bytes = _ahead(channels)
 
     @kernel
-    def make_sums(step: Any, part: Any, count: int, scratch: int) -> None:
+    def make_sums(step: Any, part: Any, count: int, streams: bool, scratch: int) -> None:
+        """If it `streams`, the tiles ask for the source that follows in place of weights."""
         record, sums = scratch + TILES_OFFSET, scratch + SUMS_OFFSET
         start = step.table + 4 * part.channel
         # Weights were last read an inference ago. Unless asked for early, they stall a first tile.
         ahead, last_ahead = part.ahead, part.ahead + part.ahead_bytes
         for pixel in range(0, count, TILE_ROWS):
             tile = record_at(TILE, record)
+            _prefetch_ends(step, scratch + PIXELS_OFFSET + 4 * pixel, part.channel)
+            if streams:
+                ahead = tile.corner + _SOURCE_AHEAD_PIXELS * tile.pixel_bytes
             multiply(step, part, tile, ahead, start, sums + pixel * SUMS_ROW_BYTES)
             ahead = min(ahead + (step.depth >> 4) * ahead_bytes, last_ahead)
             record += TILE_BYTES
@@ -209,13 +227,16 @@ def _convolver(dot: str, widest: int) -> Any:
     @kernel
     def convolve(step: Any, first: int, end: int, scratch: int) -> None:
         part, count = part_of(scratch), end - first
-        if record_at(TASK, scratch).fresh:
+        fresh = record_at(TASK, scratch).fresh
+        if fresh:
             call_kernel(step.stage, (step, first, count, scratch))
         prepare_finish(step, part.channel, part.channels)
-        make_sums(part.channels, step, part, count, scratch)
-        for plane in range(part.channels >> 4):
-            sums = scratch + SUMS_OFFSET + plane * SUMS_PLANE_BYTES
-            finish(step, sums, scratch + PIXELS_OFFSET, count, part.channel + 16 * plane)
+        # Only the first block waits for its weights, and only the last is followed by others.
+        streams = bool(step.pointwise and fresh) and first > 0 and end < step.total
+        make_sums(part.channels, step, part, count, streams, scratch)
+        for done in range(0, part.channels, step.finish_channels):
+            sums = scratch + SUMS_OFFSET + (done >> 4) * SUMS_PLANE_BYTES
+            finish(step, sums, scratch + PIXELS_OFFSET, count, part.channel + done)
 
     return convolve
 

@@ -20,6 +20,7 @@ class InstructionSet:
     architecture: str = ""  # with `cpu`, empty for a build that targets whatever runs it
     cpu: str = ""
     features: tuple[str, ...] = ()
+    sparse_cycles: float = 0  # for four inputs and 64 channels, on Zen 5; 0 never skips zeros
 
     @property
     def may_saturate(self) -> bool:
@@ -49,7 +50,8 @@ class InstructionSet:
     def portable(self) -> "InstructionSet":
         """The same tiles with the dot products spelled out, so that any CPU can test them."""
         dots = ("portable bytes", self.word_dot and "portable words")
-        return InstructionSet(f"{self.name}-portable", *dots, self.lanes, self.tile_channels)
+        name, tile = f"{self.name}-portable", (self.lanes, self.tile_channels)
+        return InstructionSet(name, *dots, *tile, sparse_cycles=self.sparse_cycles)
 
     def missing_features(self) -> tuple[str, ...]:
         if self.architecture not in ("", host_architecture()):
@@ -65,9 +67,9 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 INSTRUCTION_SETS = {
     isa.name: isa
     for isa in (
-        InstructionSet("vnni", "vpdpbusd", "vpdpwssd", 16, 64, *_X86, _AVX512),
-        InstructionSet("avxvnni", "vpdpbusd", "vpdpwssd", 8, 16, *_X86, (*_AVX2, "avxvnni")),
-        InstructionSet("avx2", "vpmaddubsw", "vpmaddwd", 8, 16, *_X86, _AVX2),
+        InstructionSet("vnni", "vpdpbusd", "vpdpwssd", 16, 64, *_X86, _AVX512, 5.5),
+        InstructionSet("avxvnni", "vpdpbusd", "vpdpwssd", 8, 16, *_X86, (*_AVX2, "avxvnni"), 8),
+        InstructionSet("avx2", "vpmaddubsw", "vpmaddwd", 8, 16, *_X86, _AVX2, 12),
         InstructionSet("neon", "sdot", "", 4, 16, "aarch64", "generic", ("dotprod",)),
         InstructionSet("scalar", "loops", "", 4, 16),
     )

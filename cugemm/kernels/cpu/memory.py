@@ -1,5 +1,6 @@
 """Raw memory. Addresses are plain integers, in bytes, and need no alignment."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from numba import int32, types, uint8
@@ -85,18 +86,38 @@ def gatherer(kind: Vector, count: int, index_stride_bytes: int = 4) -> Any:
     return gather
 
 
-@intrinsic
-def scatter(_: Any, base: Any, stride: Any, indices: Any, value: Any) -> Any:
-    """Store each 16 lanes at base + stride * index, unless its int32 index is negative."""
+def scatterer(count: int) -> Any:
+    """Make `scatter(base, stride, indices, value)`, the reverse. A negative index drops a part."""
 
-    def emit(_: Any, builder: Any, base: Any, stride: Any, indices: Any, lanes: Any) -> None:
-        for place, run in enumerate(split(builder, lanes, 16)):
-            index = builder.load(pointer(builder, indices, INT32, 4 * place), align=4)
-            with builder.if_then(builder.icmp_signed(">=", index, INT32(0)), likely=True):
-                at = builder.add(base, builder.mul(builder.zext(index, base.type), stride))
-                builder.store(run, pointer(builder, at, run.type), align=1)
+    @intrinsic
+    def scatter(_: Any, base: Any, stride: Any, indices: Any, value: Any) -> Any:
+        def emit(_: Any, builder: Any, base: Any, stride: Any, indices: Any, lanes: Any) -> None:
+            for place, run in enumerate(split(builder, lanes, value.lanes // count)):
+                index = builder.load(pointer(builder, indices, INT32, 4 * place), align=4)
+                with builder.if_then(builder.icmp_signed(">=", index, INT32(0)), likely=True):
+                    at = builder.add(base, builder.mul(builder.zext(index, base.type), stride))
+                    builder.store(run, pointer(builder, at, run.type), align=1)
 
-    return primitive(types.void, (*[types.intp] * 3, value), emit)
+        return primitive(types.void, (*[types.intp] * 3, value), emit)
+
+    return scatter
+
+
+def loader(offsets_bytes: Sequence[int]) -> Any:
+    """Make `load_each(kind, address)`: the vectors at these offsets, laid end to end."""
+
+    @intrinsic
+    def load_each(_: Any, kind: Any, address: Any) -> Any:
+        each = kind.instance_type
+
+        def emit(context: Any, builder: Any, _: Any, at: Any) -> Any:
+            places = (pointer(builder, at, context.get_value_type(each), k) for k in offsets_bytes)
+            return concatenate(builder, [builder.load(place, align=1) for place in places])
+
+        whole = Vector(each.element, len(offsets_bytes) * each.lanes)
+        return primitive(whole, (kind, types.intp), emit)
+
+    return load_each
 
 
 @intrinsic

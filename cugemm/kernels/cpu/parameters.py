@@ -21,14 +21,15 @@ def _record(integers: str, floats: str = "") -> np.dtype:
 # at most `block_size`. Each block is done in `parts` of its channels, by calling
 # `kernel(step, first, end, scratch)`. That ends in `finish(step, sums, pixels, count, channel)`.
 # A step with a `gate` is skipped unless the byte there is `gate_value`. `other` is a third view,
-# and `memories` lists the PORT records of whole tensors.
+# and `memories` lists the PORT records of whole tensors. `sample` counts within a batch's group.
 STEP = _record(
     """
-    kernel total grain blocks block_size parts part_table gate gate_value stage
+    kernel total grain blocks block_size parts part_table gate gate_value stage sample
     source source_stride source_size source_height source_width source_channels
     target target_stride target_size target_height target_width target_channels
     residual residual_stride residual_size other other_stride other_size memories
-    finish channel_table activation residual_first sums_are_floats needs_clamp then_finish
+    finish finish_channels then_finish
+    channel_table activation residual_first sums_are_floats needs_clamp
     kernel_height kernel_width stride_y stride_x dilation_y dilation_x pad_top pad_left pad_value
     depth pixel_bytes pointwise last_top last_left tap_offsets row_offsets pad_pixel byte_limit
     table rows columns weights block_height block_width staged_height staged_width row_step
@@ -44,7 +45,8 @@ STEP = _record(
 PART = _record("channel channels weights word_weights limit_2 limit_4 ahead ahead_bytes")
 
 # What a thread's scratch begins with. Unless `fresh`, it still holds what this block staged.
-TASK = _record("sample part fresh picture")
+# `own_steps` are the records of a whole plan, in an arena that only this thread uses.
+TASK = _record("sample part fresh picture own_steps")
 
 # Where a register tile finds its bytes: corner + pixel * pixel_bytes + offsets[step].
 TILE = _record("corner pixel_bytes offsets peak")
@@ -85,9 +87,10 @@ CHANNELS = np.dtype(
 
 CACHE_LINE_BYTES = 64
 MAX_BLOCK_PIXELS = 120
-MAX_BLOCK_TILES = 25
+MAX_BLOCK_TILES = 40
 MAX_TILE_CHANNELS = 64
 MAX_SPARSE_PIXELS = 400
+SAMPLED_PIXELS = 48  # that stand for a whole map, when its zeros are counted
 LINE_CHANNELS = 64  # whose weights for one input fill a cache line
 
 # One thread's scratch: its TASK, target pixel numbers, TILE records, sums, then what a step stages.

@@ -15,6 +15,7 @@ from cugemm.kernels.cpu.epilogue import (
     CHANNELS_BYTES,
     INVERSE_STEP,
     SCALE,
+    SLOPE,
     ZERO_POINT,
     activate,
     in_steps,
@@ -87,7 +88,7 @@ def finish_run(step: Any, sums: Any, pixel: int, count: int, channel: int) -> No
     x = fma(sums, load(FLOATS, numbers + SCALE), load(FLOATS, numbers + BIAS))
     if step.residual_first:
         x = _add_residual(step, x, pixel, channel)
-    x = activate(step, step.activation, x, numbers)
+    x = activate(step, step.activation, x, load(FLOATS, numbers + SLOPE))
     if step.residual and not step.residual_first:
         x = _add_residual(step, x, pixel, channel)
     size, stride = step.target_size, step.target_stride

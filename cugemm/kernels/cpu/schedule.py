@@ -85,3 +85,14 @@ def work(job_address: int, lane: int, first_epoch: int, samples: int) -> None:
                 atomics.call_back(job.stamp)
     if lane == 0:  # counted here, where Ctrl-C cannot part it from the counters
         job.epoch = first_epoch + samples
+
+
+@kernel
+def run_alone(step: Any, first: int, end: int, scratch: int) -> None:
+    """A step whose block is a group of samples, done by this thread's `link_count` own steps."""
+    task = record_at(_TASK, scratch)
+    for index in range(step.link_count):
+        own, staged = record_at(STEP_RECORD, task.own_steps + index * _STEP_BYTES), -1
+        task.sample = first + own.sample
+        for item in range(own.blocks * own.parts):
+            staged = _run_item(own, item, staged, scratch)

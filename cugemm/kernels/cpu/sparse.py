@@ -30,15 +30,17 @@ from cugemm.kernels.cpu.memory import load, record_at, store
 from cugemm.kernels.cpu.parameters import (
     LINE_CHANNELS,
     PIXELS_OFFSET,
+    SAMPLED_PIXELS,
     STAGE_OFFSET,
     SUMS_OFFSET,
     SUMS_ROW_BYTES,
 )
-from cugemm.kernels.cpu.target import ISA, kernel
+from cugemm.kernels.cpu.target import ISA, inlined, kernel
 from cugemm.kernels.cpu.task import BYTES, INTEGERS, TASK, finish, number_pixels, part_of
 from cugemm.kernels.cpu.vector import Vector, splat
 
 _GROUP = 4
+_SCATTERING_PRIME = 1_000_003
 _MAY_SATURATE = ISA.may_saturate
 _SAFE_VALUE = 128  # two products of this and an int8 fit int16
 _TOTALS = Vector(int32, LINE_CHANNELS)
@@ -91,20 +93,22 @@ def _add_group(_: Any, totals: Any, weights: Any, offsets: Any, values: Any, ahe
 
 @kernel
 def choose(step: Any, first: int, end: int, scratch: int) -> None:
-    """Write 1 to `other` if at most `byte_limit` of the source's values are not zero, else 0."""
-    count = 0
-    for pixel in range(step.source_height * step.source_width):
-        source = step.source + pixel * step.source_stride
+    """Write 1 to `other` if at most `byte_limit` of the sampled values are not zero, else 0."""
+    count, pixels = 0, step.source_height * step.source_width
+    for index in range(SAMPLED_PIXELS):
+        source = step.source + index * _SCATTERING_PRIME % pixels * step.source_stride
         for channel in range(0, step.source_channels, 16):
             count += _count_bits(_nonzero_bits(load(BYTES, source + channel)))
     store(step.other, uint8(count <= step.byte_limit))
 
 
 @kernel
-def _list_inputs(step: Any, starts: int, offsets: int, values: int) -> None:
+def _list_inputs(step: Any, top: int, bottom: int, starts: int) -> None:
     """`columns` has, for each mask of 8 bits, 64 times the place of each bit that is set."""
-    source, channels, places, count = step.source, step.source_channels, step.columns, 0
-    for _ in range(step.source_height):
+    offsets, values = starts + step.offsets_offset, starts + step.values_offset
+    source = step.source + top * step.source_width * step.source_stride
+    channels, places, count = step.source_channels, step.columns, 0
+    for _ in range(top, bottom):
         for x in range(step.source_width):
             first, corner = count, 64 * x * channels
             store(starts, int32(first))
@@ -128,22 +132,31 @@ def _list_inputs(step: Any, starts: int, offsets: int, values: int) -> None:
     store(starts, int32(count))
 
 
+@inlined
+def _source_row(step: Any, y: int, tap: int) -> int:
+    return y * step.stride_y - step.pad_top + tap * step.dilation_y
+
+
 @kernel
-def _add_kernel_row(step: Any, tap: int, weights: int, starts: int, totals: int) -> None:
-    """`totals` is int32 [target pixels, a line's channels]."""
+def _add_kernel_row(
+    step: Any, first: int, end: int, tap: int, weights: int, starts: int, totals: int
+) -> None:
+    """`totals` is int32 [the band's pixels, a line's channels]."""
     width, column_bytes = step.source_width, 64 * step.source_channels
     offsets, values = starts + step.offsets_offset, starts + step.values_offset
     ahead, last_ahead = weights + step.depth, weights + 2 * step.depth
-    for y in range(step.target_height):
-        row = y * step.stride_y - step.pad_top + tap * step.dilation_y
+    top = max(_source_row(step, first, 0), 0)
+    for y in range(first, end):
+        row = _source_row(step, y, tap)
         if not 0 <= row < step.source_height:
             continue
+        row_starts = starts + 4 * (row - top) * width
         for x in range(step.target_width):
             left = x * step.stride_x - step.pad_left
-            entry = load(int32, starts + 4 * (row * width + min(max(left, 0), width)))
+            entry = load(int32, row_starts + 4 * min(max(left, 0), width))
             right = min(max(left + step.kernel_width, 0), width)
-            stop = load(int32, starts + 4 * (row * width + right))
-            at = totals + 4 * LINE_CHANNELS * (y * step.target_width + x)
+            stop = load(int32, row_starts + 4 * right)
+            at = totals + 4 * LINE_CHANNELS * ((y - first) * step.target_width + x)
             sums, lines = load(_TOTALS, at), weights - left * column_bytes
             ahead = min(ahead, last_ahead)
             while entry < stop:
@@ -154,17 +167,18 @@ def _add_kernel_row(step: Any, tap: int, weights: int, starts: int, totals: int)
 
 @kernel
 def convolve(step: Any, first: int, end: int, scratch: int) -> None:
-    """The whole map, for the channels of one line."""
-    part, pixels = part_of(scratch), step.target_height * step.target_width
+    """A band of target rows, for the channels of one line."""
+    part, pixels = part_of(scratch), (end - first) * step.target_width
     totals = scratch + STAGE_OFFSET
     starts = totals + 4 * LINE_CHANNELS * pixels
     if record_at(TASK, scratch).fresh:
-        number_pixels(scratch, 0, pixels)
-        _list_inputs(step, starts, starts + step.offsets_offset, starts + step.values_offset)
+        number_pixels(scratch, first * step.target_width, pixels)
+        bottom = min(_source_row(step, end - 1, step.kernel_height - 1) + 1, step.source_height)
+        _list_inputs(step, max(_source_row(step, first, 0), 0), bottom, starts)
     for pixel in range(pixels):
         store(totals + 4 * LINE_CHANNELS * pixel, load(_TOTALS, step.table + 4 * part.channel))
     for tap in range(step.kernel_height):
-        _add_kernel_row(step, tap, part.weights + tap * step.depth, starts, totals)
+        _add_kernel_row(step, first, end, tap, part.weights + tap * step.depth, starts, totals)
     sums = scratch + SUMS_OFFSET
     for channel in range(0, part.channels, 16):
         for pixel in range(pixels):

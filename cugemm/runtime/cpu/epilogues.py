@@ -25,7 +25,7 @@ def encode_epilogue(encoded: Encoded, step: EpilogueStep, *, float_sums: bool) -
     """For a kernel that leaves its sums in the scratch."""
     encode_rule(encoded, step)
     encoded.kernels["finish"] = f"epilogue.to_{TYPE_NAMES[step.target.dtype]}"
-    encoded.set(sums_are_floats=float_sums)
+    encoded.set(finish_channels=16, sums_are_floats=float_sums)
 
 
 def encode_rule(encoded: Encoded, step: EpilogueStep) -> None:

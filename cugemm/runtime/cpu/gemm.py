@@ -8,7 +8,7 @@ from cugemm.kernels.cpu.isa import TILE_ROWS, InstructionSet
 from cugemm.kernels.cpu.parameters import LINE_CHANNELS, MAX_BLOCK_PIXELS
 from cugemm.kernels.cpu.weights import activation_limits
 from cugemm.kernels.packing import pack
-from cugemm.plan import FLOAT32, UINT8, UINT16, Conv, divide_up
+from cugemm.plan import FLOAT32, UINT8, UINT16, Conv, View, divide_up
 from cugemm.runtime.cpu.encoded import TYPE_NAMES, Encoded, pattern_of
 from cugemm.runtime.cpu.epilogues import sum_start
 
@@ -47,6 +47,9 @@ def encode_gemm(encoded: Encoded, step: Conv, isa: InstructionSet) -> None:
     _encode_weights(encoded, step, isa, matrix, dtype)
     _encode_patches(encoded, step, weights.shape[3] * dtype.itemsize, in_place=in_place)
     encoded.staging_bytes = block_size * depth + 256
+    if _crowds_cache(step.target) and not (encoded.parts["channels"] % 32).any():
+        encoded.kernels["finish"] = "epilogue.to_bytes_by_32"
+        encoded.set(finish_channels=32)
 
     if isa.may_saturate and dtype == UINT8:
         parts, words = encoded.parts, encoded.keep(pack(matrix.astype(np.int16), 16, 2))
@@ -56,6 +59,11 @@ def encode_gemm(encoded: Encoded, step: Conv, isa: InstructionSet) -> None:
             single, parts["limit_2"], parts["limit_4"] = activation_limits(matrix)
             encoded.set(byte_limit=int(single.min()))
         encoded.staging_bytes *= 3
+
+
+def _crowds_cache(target: View) -> bool:
+    """Whether a block's pixels share so few cache sets that each pass fetches them again."""
+    return target.dtype == UINT8 and target.pixel_stride % 256 == 0
 
 
 def _encode_weights(

@@ -9,9 +9,10 @@ import numpy as np
 
 from cugemm.kernels.cpu.isa import InstructionSet
 from cugemm.plan import Plan, Step, Traced, macs, writes
+from cugemm.runtime.cpu.batches import Batches
+from cugemm.runtime.cpu.chains import join_groups, join_heads
 from cugemm.runtime.cpu.encoded import Encoded
 from cugemm.runtime.cpu.gemm import link_weights
-from cugemm.runtime.cpu.heads import join_heads
 from cugemm.runtime.cpu.pictures import describe_picture
 from cugemm.runtime.cpu.steps import encode, encode_letterbox
 from cugemm.runtime.cpu.threads import Crew
@@ -29,21 +30,22 @@ def _in_order(records: Mapping[Step, list[Encoded]]) -> list[Encoded]:
 
 class CpuProgram(Program):
     def __init__(self, plan: Plan, isa: InstructionSet, crew: Crew) -> None:
-        self._plan, self._crew = plan, crew
+        self._plan, self._isa, self._crew = plan, isa, crew
         values = sum(view.pixels * view.channels for step in plan.steps for view in writes(step))
-        work = sum(map(macs, plan.steps)) + _MACS_PER_VALUE * values
-        lanes = min(crew.size, max(1, work // _MACS_PER_LANE))
+        self._work = sum(map(macs, plan.steps)) + _MACS_PER_VALUE * values
+        lanes = self._lanes = self._lanes_for(1)
         self._ingest, self._detects = plan.picture_ingest, plan.is_detector
         # Traces and profiles need every layer on its own.
         self._by_step = {step: encode(step, isa, lanes) for step in plan.steps}
         link_weights(_in_order(self._by_step))
-        joined = join_heads(self._by_step)
-        self._from_tensors = _in_order(joined)
+        self._joined = joined = join_heads(self._by_step)
+        self._from_tensors = join_groups(_in_order(joined))
         if self._ingest:
-            joined[self._ingest] = [encode_letterbox(self._ingest, lanes)]
-        self._from_picture = _in_order(joined)
+            joined = joined | {self._ingest: [encode_letterbox(self._ingest, lanes)]}
+        self._from_picture = join_groups(_in_order(joined))
         both = (*self._from_tensors, *self._from_picture)
         crew.load(name for each in both for name in each.kernel_names)  # in one build
+        self._batches: Batches | None = None
         self._shared = Workspace(plan, self._from_tensors, crew)
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -82,7 +84,8 @@ class CpuProgram(Program):
         def stored(layer: Traced) -> np.ndarray:
             count = len(layer.channels)
             is_dense = np.array_equal(layer.channels, np.arange(count))
-            return workspace.values(layer.view)[..., slice(count) if is_dense else layer.channels]
+            values = workspace.placement.values(layer.view)
+            return values[..., slice(count) if is_dense else layer.channels]
 
         def trace(inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
             self._run(workspace, inputs)
@@ -128,13 +131,14 @@ class CpuProgram(Program):
         with workspace.lock:
             job = workspace.from_picture or workspace.job(self._from_picture)
             workspace.from_picture = job
-            workspace.port_addresses[1:] = [output.ctypes.data for output in outputs]
+            workspace.ports.addresses[1:] = [output.ctypes.data for output in outputs]
             job.picture[()] = fields
             job.run()
 
     def _workspace(self) -> Workspace:
         # A fork may have caught another thread holding the lock, halfway through the counters.
         if self._shared.process != os.getpid():
+            self._batches = None
             self._shared = Workspace(self._plan, self._from_tensors, self._crew)
         return self._shared
 
@@ -143,6 +147,22 @@ class CpuProgram(Program):
         outputs = [np.empty((batch, *port.shape), np.float32) for port in self._plan.outputs]
         with workspace.lock:
             for index, array in enumerate((*inputs, *outputs)):
-                workspace.port_addresses[index] = array.ctypes.data
-            workspace.from_tensors.run(batch)
+                workspace.ports.addresses[index] = array.ctypes.data
+            if batch > 1 and workspace is self._shared:
+                batch = self._run_apart(batch)
+            if batch:
+                workspace.from_tensors.run(batch)
         return outputs
+
+    def _lanes_for(self, batch: int) -> int:
+        return min(self._crew.size, max(1, batch * self._work // _MACS_PER_LANE))
+
+    def _run_apart(self, batch: int) -> int:
+        """Runs the samples that can keep the threads busy without sharing. Returns the rest."""
+        while batch > 1 and (lanes := min(self._lanes_for(batch), batch)) >= self._lanes:
+            if self._batches is None:
+                self._batches = Batches(self._joined, self._isa, self._crew, self._shared.ports)
+            if not (done := self._batches.run(batch, lanes)):
+                break
+            batch -= done
+        return batch

@@ -11,13 +11,8 @@ from cugemm.plan import CHANNEL_ALIGNMENT, Epilogue, View, padded
 from cugemm.runtime.lowering.draft import Draft, step_name
 from cugemm.runtime.lowering.layout import runs_in_float
 
-_PER_CHANNEL = ("sum_offset", "scale", "bias", "inverse_step", "zero_point", "slope")
 # A grouped convolution's steps are at least this wide: narrower ones leave a GEMM tile half empty.
 _GROUP_RUN_CHANNELS = 32
-
-
-def _arrays(epilogue: Epilogue) -> dict[str, np.ndarray]:
-    return {name: array for name in _PER_CHANNEL if (array := getattr(epilogue, name)) is not None}
 
 
 def _joined(steps: Sequence[plan.Conv]) -> plan.Conv:
@@ -28,7 +23,7 @@ def _joined(steps: Sequence[plan.Conv]) -> plan.Conv:
     channels = sum(step.target.channels for step in steps)
     arrays = {
         field: np.concatenate([getattr(step.epilogue, field) for step in steps])
-        for field in _arrays(first.epilogue)
+        for field in first.epilogue.arrays
     }
     return replace(
         first,
@@ -44,8 +39,14 @@ def _touches(first: View, second: View) -> bool:
     return first.buffer is second.buffer and end == second.channel_offset
 
 
-def _part(view: View, run: slice) -> View:
-    return view.buffer.view(view.channel_offset + run.start, run.stop - run.start)
+def _channels_last(filters: np.ndarray) -> np.ndarray:
+    weights = filters.transpose(0, 2, 3, 1)
+    if weights.flags.c_contiguous:  # 1x1
+        return weights
+    copy = np.empty(weights.shape, weights.dtype)
+    for row, column in np.ndindex(weights.shape[1:3]):  # faster than one transposing copy
+        copy[:, row, column] = weights[:, row, column]
+    return copy
 
 
 def _group_runs(sources: np.ndarray, targets: np.ndarray) -> Iterator[tuple[slice, slice]]:
@@ -130,10 +131,7 @@ class ConvLowering:
             places = map(self._layout.channels, (layer.output, layer.inputs[0]))
             spread[np.ix_(*places)] = filters
             filters = spread
-        weights = np.empty((target.channels, *kernel, source.channels), filters.dtype)
-        for row, column in np.ndindex(kernel):  # faster than one transposing copy
-            weights[:, row, column] = filters[:, :, row, column]
-        geometry = self._geometry(layer)
+        weights, geometry = _channels_last(filters), self._geometry(layer)
         return plan.Conv(step_name(layer), source, target, weights, *geometry, zero_point, epilogue)
 
     def _depthwise(self, layer: layers.Conv) -> plan.Depthwise:
@@ -150,15 +148,12 @@ class ConvLowering:
         sources = self._layout.channels(layer.inputs[0]).reshape(layer.groups, -1)
         sources = sources.repeat(len(filters) // layer.groups, axis=0)
         for written, read in _group_runs(sources, targets):
-            ends = (_part(source, read), _part(target, written))
+            ends = (source.part(read), target.part(written))
             shape = (ends[1].channels, *layer.window.kernel, ends[0].channels)
             weights = np.zeros(shape, filters.dtype)
             own = (targets >= written.start) & (targets < written.stop)
             rows, columns = targets[own, None] - written.start, sources[own] - read.start
             weights[rows, :, :, columns] = filters[own]
-            arrays = {field: array[written] for field, array in _arrays(epilogue).items()}
-            rule = replace(epilogue, **arrays)  # type: ignore[arg-type]
-            if added := rule.residual:
-                rule = replace(rule, residual=replace(added, source=_part(added.source, written)))
+            rule = epilogue.part(written)
             name = f"{step_name(layer)}[{written.start}:{written.stop}]"
             yield plan.Conv(name, *ends, weights, *self._geometry(layer), zero_point, rule)

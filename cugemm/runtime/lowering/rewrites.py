@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cugemm.graph import layers
-from cugemm.graph.layers import Layer, Network, Shape, Window
+from cugemm.graph.layers import Grid, Layer, Network, Shape, Window
 from cugemm.plan import CHANNEL_ALIGNMENT, Activation
 from cugemm.runtime.lowering.tables import with_tables
 
@@ -60,6 +60,7 @@ class _Rewriting:
         self.grids, self.shapes = dict(network.grids), dict(shapes)
         self._reads = network.read_counts() + Counter(network.results)
         self._makers: dict[str, Layer] = {}
+        self._concats: dict[tuple[Grid | None, tuple[str, ...]], str] = {}
         readers = (layer for layer in network.layers if not isinstance(layer, layers.TensorLayer))
         self._read_as_maps = {name for layer in readers for name in layer.inputs}
         for layer in network.layers:
@@ -111,9 +112,20 @@ class _Rewriting:
                 layer = self._channel_move(layer)
             case layers.PixelMove():
                 layer = self._pixel_move(layer)
+            case layers.Concat():
+                layer = self._concat(layer)
             case layers.DepthToSpace() if shape[0] % CHANNEL_ALIGNMENT:
                 layer = self._depth_to_space(layer)
         self._keep(layer)
+
+    def _concat(self, layer: layers.Concat) -> Layer:
+        """One that extends an earlier one, as in DenseNet, holds that in place of copies."""
+        grid, inputs = self.grids.get(layer.output), layer.inputs
+        self._concats[grid, inputs] = layer.output
+        for count in range(len(inputs) - 1, 0, -1):
+            if earlier := self._concats.get((grid, inputs[:count])):
+                return replace(layer, inputs=(earlier, *inputs[count:]))
+        return layer
 
     def _depth_to_space(self, layer: layers.DepthToSpace) -> Layer:
         """As tensor layers where it can be, because as a map each phase would need its filler."""
@@ -216,6 +228,7 @@ class _Rewriting:
         if padding := self._zero_padding(name):
             pads = padding[1] + _pads(layer.window, self.shapes[name][1:])
             layer = _reading(layer, padding[0], window=_with_pads(layer.window, pads))
+        layer = _without_idle_taps(layer, self.shapes[layer.inputs[0]][1:])
         if layer.groups == 1:
             return self._through_shuffle(self._through_space_to_depth(layer))
         name, count = layer.inputs[0], len(layer.weights)
@@ -275,6 +288,22 @@ class _Rewriting:
         larger = Window(kernel, (window.stride[0] * down, window.stride[1] * across))
         larger = _with_pads(larger, np.tile(step, 2) * _pads(window, size))
         return _reading(layer, source, weights=weights, window=larger)
+
+
+def _without_idle_taps(layer: layers.Conv, size: Shape) -> layers.Conv:
+    """On a tiny map, a kernel's outer rows or columns may only ever lie on the padding."""
+    window, pads = layer.window, np.reshape(_pads(layer.window, size), (2, 2))
+    travel = (np.array(window.fit(size)[0]) - 1) * window.stride
+    # Dropping a tap takes its spacing off a pad, which may not turn negative.
+    idle = np.minimum(-(np.minimum(travel - pads, 0) // window.dilation), pads // window.dilation)
+    (top, left), (bottom, right) = idle[0], window.kernel - idle[1]
+    if not idle.any() or top >= bottom or left >= right:
+        return layer
+    weights = layer.weights[:, :, top:bottom, left:right].copy()
+    smaller = replace(window, kernel=weights.shape[2:])
+    return replace(
+        layer, weights=weights, window=_with_pads(smaller, (pads - idle * window.dilation).ravel())
+    )
 
 
 def _reading(layer: layers.Conv, source: str, **changes: Any) -> layers.Conv:
