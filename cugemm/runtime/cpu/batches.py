@@ -16,6 +16,7 @@ from cugemm.kernels.cpu.isa import TILE_ROWS, InstructionSet
 from cugemm.kernels.cpu.parameters import TASK
 from cugemm.plan import Conv, Step, divide_up, round_up
 from cugemm.runtime.arena import Arena, lay_out
+from cugemm.runtime.cpu.allocation import in_huge_pages
 from cugemm.runtime.cpu.chains import join_groups
 from cugemm.runtime.cpu.convolutions import encode_for_stacking
 from cugemm.runtime.cpu.encoded import Encoded
@@ -95,6 +96,7 @@ def _stacks(samples: np.ndarray, kernels: Mapping[str, int]) -> np.ndarray:
 class Batches:
     """Runs as one step, whose blocks are groups of samples. The caller holds the ports' lock."""
 
+    @in_huge_pages()
     def __init__(
         self, by_step: Mapping[Step, list[Encoded]], isa: InstructionSet, crew: Crew, ports: Ports
     ) -> None:
@@ -123,6 +125,7 @@ class Batches:
         self._ports.skip(samples)
         return samples
 
+    @in_huge_pages()
     def _job(self, samples: int, lanes: int, group: int) -> tuple[Job, object]:
         """Also gives what its records point to."""
         stacked = [each.stackable for each in self._segments if each.stackable]

@@ -4,17 +4,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from cugemm.kernels.cpu.parameters import CACHE_LINE_BYTES, OVERREAD_BYTES, PART, WORD_BIAS
+from cugemm.kernels.cpu.parameters import PART, WORD_BIAS
 from cugemm.plan import FLOAT32, UINT8, UINT16, Buffer, Port, View, divide_up
+from cugemm.runtime.cpu.allocation import aligned_empty
 
 TYPE_NAMES = {UINT8: "bytes", UINT16: "words", FLOAT32: "floats"}
-
-
-def aligned_empty(shape: int | tuple[int, ...], dtype: type | np.dtype = np.uint8) -> np.ndarray:
-    """An array that starts on a cache line, so that no vector in it straddles two."""
-    size_bytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    raw = np.empty(size_bytes + CACHE_LINE_BYTES + OVERREAD_BYTES, np.uint8)
-    return raw[-raw.ctypes.data % CACHE_LINE_BYTES :][:size_bytes].view(dtype).reshape(shape)
 
 
 def bias_of(dtype: np.dtype) -> int:

@@ -7,7 +7,8 @@ import numpy as np
 from cugemm.kernels.cpu.parameters import OVERREAD_BYTES, OVERREAD_PIXELS, PORT, STEP
 from cugemm.plan import Buffer, Plan, Port, View
 from cugemm.runtime.arena import Arena
-from cugemm.runtime.cpu.encoded import Encoded, aligned_empty, in_memory
+from cugemm.runtime.cpu.allocation import aligned_empty
+from cugemm.runtime.cpu.encoded import Encoded, in_memory
 
 
 class Ports:

@@ -9,6 +9,7 @@ import numpy as np
 
 from cugemm.kernels.cpu.isa import InstructionSet
 from cugemm.plan import Plan, Step, Traced, macs, writes
+from cugemm.runtime.cpu.allocation import in_huge_pages
 from cugemm.runtime.cpu.batches import Batches
 from cugemm.runtime.cpu.chains import join_groups, join_heads
 from cugemm.runtime.cpu.encoded import Encoded
@@ -29,6 +30,7 @@ def _in_order(records: Mapping[Step, list[Encoded]]) -> list[Encoded]:
 
 
 class CpuProgram(Program):
+    @in_huge_pages()
     def __init__(self, plan: Plan, isa: InstructionSet, crew: Crew) -> None:
         self._plan, self._isa, self._crew = plan, isa, crew
         values = sum(view.pixels * view.channels for step in plan.steps for view in writes(step))

@@ -11,7 +11,8 @@ import numpy as np
 from cugemm.kernels.cpu.parameters import CACHE_LINE_BYTES, JOB, PICTURE, STAGE_OFFSET
 from cugemm.plan import Plan, round_up
 from cugemm.runtime.arena import lay_out
-from cugemm.runtime.cpu.encoded import Encoded, aligned_empty
+from cugemm.runtime.cpu.allocation import aligned_empty
+from cugemm.runtime.cpu.encoded import Encoded
 from cugemm.runtime.cpu.placement import Placement, Ports, allocate
 from cugemm.runtime.cpu.threads import Crew
 
