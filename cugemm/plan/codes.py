@@ -22,6 +22,8 @@ class Activation(IntEnum):
 
 
 class Operation(IntEnum):
+    """Those of one argument come last, from SQRT on."""
+
     ADD = 0
     SUBTRACT = 1
     MULTIPLY = 2
@@ -38,4 +40,6 @@ class Operation(IntEnum):
 
     @property
     def arity(self) -> int:
-        return 2 if self < Operation.FMA else 3 if self < Operation.SQRT else 1
+        if self in (Operation.FMA, Operation.SELECT):
+            return 3
+        return 1 if self >= Operation.SQRT else 2
