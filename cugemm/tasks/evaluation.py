@@ -57,8 +57,8 @@ class ClassifierScores:
 Scores = DetectorScores | ClassifierScores
 
 
-class Predictor(Protocol):
-    """What is needed of a Session."""
+class SessionLike(Protocol):
+    """What is needed of a Session, which this package may not import."""
 
     @property
     def model(self) -> Model: ...
@@ -70,12 +70,12 @@ class Predictor(Protocol):
     ) -> Iterator[Any]: ...
 
 
-def evaluate(session: Predictor, labelled: Labelled) -> Scores:
+def evaluate(session: SessionLike, labelled: Labelled) -> Scores:
     """`labelled` must have been opened for `session.model`."""
     return score(session.model, labelled, predictions(session, labelled))
 
 
-def predictions(session: Predictor, labelled: Labelled) -> Iterator[Result]:
+def predictions(session: SessionLike, labelled: Labelled) -> Iterator[Result]:
     """The result for each sample, at the thresholds that scores need."""
     model, samples = session.model, labelled.samples
     if not samples.pictures:
@@ -83,7 +83,7 @@ def predictions(session: Predictor, labelled: Labelled) -> Iterator[Result]:
     return picture_predictions(session, samples.pictures)
 
 
-def picture_predictions(session: Predictor, pictures: Sequence[Path]) -> Iterator[Result]:
+def picture_predictions(session: SessionLike, pictures: Sequence[Path]) -> Iterator[Result]:
     limit = EVAL_LIMIT if session.model.task == "detect" else None
     return session.predict_each(pictures, EVAL_CONF, EVAL_IOU, limit, every_class=True)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, count, islice, takewhile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -105,21 +105,29 @@ def _columns(
 
 
 def _read_regular(lines: Iterable[str], delimiter: str, columns: _Columns) -> Recording:
-    """NumPy is ten times as quick as `_read_cells`. A ValueError leaves the table to that."""
-    if set(columns.texts) & set(columns.channels):
-        raise ValueError("a column is read both as text and as numbers")
+    """NumPy is many times as quick as `_read_cells`. A ValueError leaves the table to that."""
+    width, used = len(columns.titles), [*columns.channels, *columns.texts]
+    if len(set(used)) < len(used):
+        raise ValueError("a column is read twice")
     codes: dict[int, dict[str, int]] = {at: defaultdict(count().__next__) for at in columns.texts}
     kinds = dict.fromkeys(columns.channels, "f4") | dict.fromkeys(columns.texts, "i4")
+    # Every cell takes four bytes, and the channels come first, so that they need no copy.
+    order = [*used, *(at for at in range(width) if at not in used)]
+    row: Any = {
+        "names": [str(at) for at in range(width)],
+        "formats": [kinds.get(at, "U1") for at in range(width)],
+        "offsets": (4 * np.argsort(order)).tolist(),
+    }
     table = np.loadtxt(
         lines,
-        [(str(at), kinds.get(at, "U1")) for at in range(len(columns.titles))],
+        np.dtype(row),
         comments=None,
         delimiter=delimiter.strip(" ") or None,
         converters={at: own.__getitem__ for at, own in codes.items()},
         ndmin=1,
     )
-    values = np.stack([table[str(at)] for at in columns.channels], axis=1)
-    if not np.isfinite(values).all():
+    values = table.view(np.float32).reshape(-1, width)[:, : len(columns.channels)]
+    if not np.isfinite([values.min(), values.max()]).all():
         raise ValueError("a value is not finite")
 
     def texts(at: int) -> np.ndarray:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import cugemm
+from cugemm.tasks import tables
 from cugemm.tasks.samples import open_samples
 from tests.graph.oracle import parsed, refusal, saved
 from tests.small_models import COLOURS, channel_classifier, windows
@@ -96,6 +97,16 @@ def test_arrays_are_cut_every_hop_and_the_rest_is_left(load, channels_last, reco
     np.savez("walk.npz", signal=recording, rate=50)
     for source in (recording, "walk.npy", "walk.npz"):
         assert probabilities(session.predict(source)) == expected
+
+
+def test_a_regular_table_is_not_read_cell_by_cell(tmp_path, monkeypatch):
+    monkeypatch.delattr(tables, "_read_cells")
+    path = tmp_path / "walk.csv"
+    path.write_text(table("label,z,time,x,y,subject", '"{label}",{2},12:{at},{0},{1}, ann'))
+    recording = tables.read_table(path, 3, ["x", "y", "z"])
+    np.testing.assert_array_equal(recording.values, STEPS)
+    assert recording.labels.tolist() == np.take(COLOURS, LABELS).repeat(20).tolist()
+    assert set(recording.groups) == {"ann"}
 
 
 def test_columns_are_chosen_once_and_travel_in_the_quantized_file(load):
