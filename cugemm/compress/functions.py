@@ -30,6 +30,11 @@ def _per_channel(layer: Layer, field: str, beside: Tensor) -> Tensor:
     return _constant(layer, field, getattr(layer, field), beside)[:, None, None]
 
 
+def _size(x: Tensor) -> tuple[int, int]:
+    """A map's, as numbers even under TorchScript's tracer."""
+    return int(x.shape[2]), int(x.shape[3])
+
+
 def network_input(layer: layers.Input, x: Tensor) -> Tensor:
     if layer.order == Order.TENSOR:
         return x
@@ -110,14 +115,14 @@ def max_pool(layer: layers.MaxPool, x: Tensor) -> Tensor:
 def average_pool(layer: layers.AveragePool, x: Tensor) -> Tensor:
     if (window := layer.window) is None:
         return x.mean((2, 3), keepdim=True)
-    size, channels = tuple(x.shape[2:]), x.shape[1]
+    size, channels = _size(x), x.shape[1]
     x, ones = functional.pad(x, _padding(x, window)), x.new_ones(channels, 1, *window.kernel)
     sums = functional.conv2d(x, ones, None, window.stride, 0, window.dilation, channels)
     return sums / _constant(layer, size, np.outer(*layer.divisors(size)), x)
 
 
 def bilinear(layer: layers.Bilinear, x: Tensor) -> Tensor:
-    size = tuple(x.shape[2:])
+    size = _size(x)
     for axis in (0, 1):
         first, second, share = (
             _constant(layer, (size, axis, index), tap, x)
@@ -149,7 +154,7 @@ def upsample(layer: layers.Upsample, x: Tensor) -> Tensor:
 
 
 def move_pixels(layer: layers.PixelMove, x: Tensor) -> Tensor:
-    size = tuple(x.shape[2:])
+    size = _size(x)
     x = functional.pad(x, (1, 0, 1, 0))  # the zeros that the source -1 stands for
     for axis in (0, 1):
         sources = _constant(layer, (size, axis), layer.sources(size, axis) + 1, x)

@@ -91,7 +91,8 @@ def test_torchscript_pads_as_the_file_says(pads, tmp_path):
         <float[1, 1, 3, 3] k = {{1, -2, 3, -4, 5, -6, 7, -8, 1}}> {{
             sums = Conv <{window}> (x, k)
             leaky = LeakyRelu(sums)
-            y = MaxPool <{window}> (leaky)
+            means = AveragePool <kernel_shape = [2, 2], pads = [1, 1, 0, 0]> (leaky)
+            y = MaxPool <{window}> (means)
         }}"""
     onnx.save(onnx.parser.parse_model(text), source := tmp_path / "padded.onnx")
     torch.convert(source, tmp_path / "padded.pt", ())
