@@ -24,9 +24,8 @@ KERNELS = {
     "gemm": "stage on_bytes on_floats",
     "ingest": "to_bytes to_words to_floats",
     "letterbox": "letterbox",
-    "moves": "max_pool_bytes max_pool_words max_pool_floats move_pixels move_channels lookup "
-    "split_words",
-    "outputs": "decode decode_anchors emit",
+    "moves": "max_pool_bytes max_pool_words max_pool_floats move_pixels move_channels split_words",
+    "outputs": "decode decode_anchors emit_planes emit_pixels",
     "rectangles": "depthwise_on_floats",
     "schedule": "run_alone",
     "stacks": "stage finish_each",
@@ -43,13 +42,24 @@ BYTE_RUNS = [
     f"rectangles.{name}"
     for name in ("depthwise_in_fours", "pointwise_on_bytes", "shallow_on_bytes")
 ]
-WORD_KERNELS = [*WORD_TILES, *WORD_RUNS, "one_pixel.convolve", "sparse.choose", "sparse.convolve"]
+WORD_KERNELS = [
+    *WORD_TILES,
+    *WORD_RUNS,
+    "moves.lookup",
+    "one_pixel.convolve",
+    "sparse.choose",
+    "sparse.convolve",
+]
 
 
 def build_all(isa):
     """In one go, which is quicker than as each test asks for them."""
     names = [f"{module}.{name}" for module, names in KERNELS.items() for name in names.split()]
-    names += WORD_KERNELS if isa.word_dot else ["rectangles.depthwise_on_integers"]
+    names += (
+        WORD_KERNELS
+        if isa.word_dot
+        else ["rectangles.depthwise_on_integers", "moves.lookup_one_by_one"]
+    )
     names += BYTE_RUNS if isa.has_exact_byte_dot else []
     return library.object_codes(isa, [ENTRY_POINT, *names])
 

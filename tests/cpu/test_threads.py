@@ -13,7 +13,7 @@ from cugemm.errors import KernelUnavailableError
 from cugemm.kernels.cpu import isa
 from cugemm.runtime import selftest
 from cugemm.runtime.cpu import CpuBackend
-from cugemm.runtime.cpu.threads import usable_cores
+from cugemm.runtime.cpu.threads import Pace, usable_cores
 from cugemm.runtime.reference import ReferenceProgram
 from cugemm.runtime.selftest import ConvShape
 
@@ -82,6 +82,25 @@ def test_interrupts_leave_the_program_usable(is_right):
     assert is_right(program)
     expected = ReferenceProgram(small.plan).run(small.inputs)
     assert quick.run(small.inputs)[0].tobytes() == expected[0].tobytes()
+
+
+def share_with_help(pace, helped_s, alone_s, calls):
+    choices = []
+    for _ in range(calls):
+        choices.append(pace.wants_help)
+        pace.note(helped_s if pace.wants_help else alone_s)
+    return sum(choices) / calls
+
+
+def test_helpers_are_woken_only_while_they_pay():
+    pace = Pace()
+    assert share_with_help(pace, 3e-4, 5e-4, 5000) > 0.99
+    assert share_with_help(pace, 8e-4, 5e-4, 500) < 0.15
+    assert share_with_help(pace, 3e-4, 5e-4, 500) > 0.9
+
+
+def test_a_long_job_is_never_tried_alone():
+    assert share_with_help(Pace(), 0.01, 0.1, 5000) == 1
 
 
 def test_helpers_end_with_their_back_end(is_right):

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+from llvmlite import ir
 from numba import int32, types, uint8
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from cugemm.kernels.cpu.emitting import (
     INT32,
+    broadcast,
+    call,
     concatenate,
     pointer,
     prefetch_line,
@@ -50,6 +53,51 @@ def store(_: Any, address: Any, value: Any) -> Any:
         builder.store(stored, pointer(builder, at, stored.type), align=1)
 
     return primitive(types.void, (types.intp, value), emit)
+
+
+def _first_lanes(builder: Any, count: Any) -> Any:
+    numbers = ir.VectorType(INT32, 16)(list(range(16)))
+    return builder.icmp_signed("<", numbers, broadcast(builder, builder.trunc(count, INT32), 16))
+
+
+@intrinsic
+def _load_masked(_: Any, kind: Any, address: Any, count: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, at: Any, count: Any) -> Any:
+        lanes = context.get_value_type(kind.instance_type)
+        operands = (
+            pointer(builder, at, lanes),
+            INT32(1),
+            _first_lanes(builder, count),
+            lanes(None),
+        )
+        name = f"llvm.masked.load.v16{lanes.element.intrinsic_name}.p0"
+        return call(builder, name, lanes, *operands)
+
+    return primitive(kind.instance_type, (kind, types.intp, types.intp), emit)
+
+
+@intrinsic
+def _store_masked(_: Any, address: Any, value: Any, count: Any) -> Any:
+    def emit(_: Any, builder: Any, at: Any, lanes: Any, count: Any) -> None:
+        operands = (lanes, pointer(builder, at, lanes.type), INT32(1), _first_lanes(builder, count))
+        name = f"llvm.masked.store.v16{lanes.type.element.intrinsic_name}.p0"
+        call(builder, name, ir.VoidType(), *operands)
+
+    return primitive(types.void, (types.intp, value, types.intp), emit)
+
+
+@inlined
+def load_first(kind: Any, address: int, count: int) -> Any:
+    """The first `count` of 16 lanes, and zeros. The memory beyond them need not exist."""
+    return load(kind, address) if count >= 16 else _load_masked(kind, address, count)
+
+
+@inlined
+def store_first(address: int, lanes: Any, count: int) -> None:
+    if count >= 16:
+        store(address, lanes)
+    else:
+        _store_masked(address, lanes, count)
 
 
 @intrinsic

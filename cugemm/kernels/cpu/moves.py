@@ -2,13 +2,18 @@
 
 from typing import Any
 
-from numba import float32, int16, int32, uint8
+from numba import float32, from_dtype, int16, int32, uint8
 
-from cugemm.kernels.cpu.memory import copy, fill, load, store
-from cugemm.kernels.cpu.parameters import STAGE_OFFSET
+from cugemm.kernels.cpu.memory import copy, fill, load, record_at, store
+from cugemm.kernels.cpu.parameters import PIECE, STAGE_OFFSET
+from cugemm.kernels.cpu.runs import RUN_PIXELS, load_run, store_run
+from cugemm.kernels.cpu.shortcuts import shuffle_bytes
 from cugemm.kernels.cpu.target import inlined, kernel
-from cugemm.kernels.cpu.task import WORDS
-from cugemm.kernels.cpu.vector import Vector, convert, maximum
+from cugemm.kernels.cpu.task import BYTES, WORDS
+from cugemm.kernels.cpu.vector import Vector, convert, if_greater, maximum, splat
+
+_BYTE_RUN = Vector(uint8, 16 * RUN_PIXELS)
+_PIECE, _PIECE_BYTES = from_dtype(PIECE), PIECE.itemsize
 
 
 @inlined
@@ -41,8 +46,10 @@ def _max_pooler(element: Any) -> Any:
             top = y * step.stride_y - step.pad_top
             rows = min(top + step.kernel_height, step.source_height) - max(top, 0)
             source = step.source + max(top, 0) * width * stride
-            for x in range(width):
-                largest_of(columns + x * size, source + x * stride, width * stride, rows, size)
+            pieces, piece_bytes = (1, width * size) if stride == size else (width, size)
+            for x in range(pieces):
+                at = source + x * stride
+                largest_of(columns + x * size, at, width * stride, rows, piece_bytes)
             left = -step.pad_left
             for _ in range(step.target_width):
                 count = min(left + kernel_width, width) - max(left, 0)
@@ -71,37 +78,54 @@ def move_pixels(step: Any, first: int, end: int, scratch: int) -> None:
             target += stride
 
 
-@inlined
-def _pick(kind: Any, size: int, step: Any, source: int, target: int) -> None:
-    table = step.table
-    for group in range(0, step.target_channels, 16):
-        for index in range(16):
-            offset = load(int32, table + 4 * (group + index))
-            store(target + (group + index) * size, load(kind, source + offset))
-
-
 @kernel
 def move_channels(step: Any, first: int, end: int, scratch: int) -> None:
-    for pixel in range(first, end):
-        source = step.source + pixel * step.source_stride
-        target = step.target + pixel * step.target_stride
-        if step.source_size == 1:
-            _pick(uint8, 1, step, source, target)
-        elif step.source_size == 2:
-            _pick(int16, 2, step, source, target)
-        else:
-            _pick(int32, 4, step, source, target)
+    """Each 16 bytes of the target are put together from the next PIECE records of `table`."""
+    source_stride, target_stride = step.source_stride, step.target_stride
+    for pixel in range(first, end, RUN_PIXELS):
+        source, target = step.source + pixel * source_stride, step.target + pixel * target_stride
+        record, moved = step.table, splat(_BYTE_RUN, 0)
+        for _ in range(step.depth):
+            piece = record_at(_PIECE, record)
+            run = load_run(BYTES, source + piece.offset, source_stride)
+            moved = moved | shuffle_bytes(run, splat(_BYTE_RUN, load(BYTES, record)))
+            if piece.is_last:
+                store_run(target, target_stride, end - pixel, moved)
+                target, moved = target + 16, splat(_BYTE_RUN, 0)
+            record += _PIECE_BYTES
+
+
+@inlined
+def _look_up(table: int, run: Any) -> Any:
+    """A byte's entry is the XOR of its column in the rows up to its own, within its half."""
+    index, low, high = run & 127, splat(_BYTE_RUN, 0), splat(_BYTE_RUN, 0)
+    for row in range(8):
+        low = low ^ shuffle_bytes(splat(_BYTE_RUN, load(BYTES, table + 16 * row)), index)
+        high = high ^ shuffle_bytes(splat(_BYTE_RUN, load(BYTES, table + 16 * row + 128)), index)
+        index = index - 16
+    return if_greater(run, 127, high, low)
 
 
 @kernel
 def lookup(step: Any, first: int, end: int, scratch: int) -> None:
+    """`table` is two halves of eight rows, each row XORed with the one before it."""
+    source_stride, target_stride = step.source_stride, step.target_stride
+    for pixel in range(first, end, RUN_PIXELS):
+        source, target = step.source + pixel * source_stride, step.target + pixel * target_stride
+        for channel in range(0, step.target_channels, 16):
+            run = _look_up(step.table, load_run(BYTES, source + channel, source_stride))
+            store_run(target + channel, target_stride, end - pixel, run)
+
+
+@kernel
+def lookup_one_by_one(step: Any, first: int, end: int, scratch: int) -> None:
+    """For a build that may have no instruction to shuffle bytes."""
     table = step.table
     for pixel in range(first, end):
-        for group in range(0, step.target_channels, 16):
-            source = step.source + pixel * step.source_stride + group
-            target = step.target + pixel * step.target_stride + group
-            for index in range(16):
-                store(target + index, load(uint8, table + load(uint8, source + index)))
+        source = step.source + pixel * step.source_stride
+        target = step.target + pixel * step.target_stride
+        for channel in range(step.target_channels):
+            store(target + channel, load(uint8, table + load(uint8, source + channel)))
 
 
 @kernel

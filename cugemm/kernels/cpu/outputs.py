@@ -3,57 +3,26 @@
 from typing import Any
 
 import numpy as np
-from numba import float32, int16, int32, uint8
+from numba import float32, int32, uint8
 
 from cugemm.kernels.cpu.arithmetic import exp_negative, sigmoid
-from cugemm.kernels.cpu.memory import load, prefetch, store, store_lanes
+from cugemm.kernels.cpu.memory import load, prefetch, store, store_first
 from cugemm.kernels.cpu.parameters import STAGE_OFFSET
 from cugemm.kernels.cpu.target import inlined, kernel
-from cugemm.kernels.cpu.task import FLOATS, INTEGERS, memory_address, picture_of
+from cugemm.kernels.cpu.task import FLOATS, INTEGERS, load_floats, memory_address, picture_of
+from cugemm.kernels.cpu.transpose import transpose
 from cugemm.kernels.cpu.vector import (
-    Vector,
     convert,
     fma,
     if_greater,
-    join,
     lane_numbers,
     largest,
     maximum,
-    picker,
     splat,
 )
 
 _LANES = 16
 _MINUS_INFINITY = np.float32(-np.inf)
-_FOUR = Vector(float32, 4)
-_zip_low, _zip_high = (
-    picker([lane + start for start in range(0, _LANES, 4) for lane in (i, 16 + i, i + 1, 17 + i)])
-    for i in (0, 2)
-)
-
-
-@inlined
-def _every_fourth_cell(at: int, stride: int) -> Any:
-    low = join(load(_FOUR, at), load(_FOUR, at + 4 * stride))
-    return join(low, join(load(_FOUR, at + 8 * stride), load(_FOUR, at + 12 * stride)))
-
-
-@inlined
-def _transpose(source: int, stride: int, channels: int, target: int) -> None:
-    """float32 [16 cells, channels] to [channels, 16 cells], in 4x4 squares."""
-    for channel in range(0, channels, 4):
-        for line in range(4):  # an equal share of the next cells
-            prefetch(source + _LANES * stride + 64 * (channel + line))
-        at, row = source + 4 * channel, target + 64 * channel
-        a, b = _every_fourth_cell(at, stride), _every_fourth_cell(at + stride, stride)
-        c = _every_fourth_cell(at + 2 * stride, stride)
-        d = _every_fourth_cell(at + 3 * stride, stride)
-        even, odd = _zip_low(a, c), _zip_low(b, d)
-        store(row, _zip_low(even, odd))
-        store(row + 64, _zip_high(even, odd))
-        even, odd = _zip_high(a, c), _zip_high(b, d)
-        store(row + 128, _zip_low(even, odd))
-        store(row + 192, _zip_high(even, odd))
 
 
 @inlined
@@ -100,18 +69,18 @@ def decode(step: Any, first: int, end: int, scratch: int) -> None:
             if not wanted:
                 continue
 
-        _transpose(step.source + cell * step.source_stride, step.source_stride, 4 * bins, staged)
+        transpose(step.source + cell * step.source_stride, step.source_stride, 4 * bins, staged)
         for axis in range(2):
             centre = convert(load(INTEGERS, step.table + 4 * (axis * step.total + cell)), float32)
             near = centre + 0.5 - _expected_bin(staged + 64 * axis * bins, bins)
             far = centre + 0.5 + _expected_bin(staged + 64 * (axis + 2) * bins, bins)
-            store_lanes(target + axis * plane_bytes, 4, (near + far) * 0.5 * step.scale, count)
-            store_lanes(target + (axis + 2) * plane_bytes, 4, (far - near) * step.scale, count)
+            store_first(target + axis * plane_bytes, (near + far) * 0.5 * step.scale, count)
+            store_first(target + (axis + 2) * plane_bytes, (far - near) * step.scale, count)
 
-        _transpose(scores, step.other_stride, classes, staged)
+        transpose(scores, step.other_stride, classes, staged)
         for index in range(classes):
             score = sigmoid(load(FLOATS, staged + 64 * index))
-            store_lanes(target + (4 + index) * plane_bytes, 4, score, count)
+            store_first(target + (4 + index) * plane_bytes, score, count)
 
 
 @inlined
@@ -123,7 +92,7 @@ def _decode_row(step: Any, logits: int, corner: Any, sizes: Any, target: int) ->
     for k in range(_LANES, width, _LANES):
         start = min(k, width - _LANES)
         store(target + 4 * start, sigmoid(load(FLOATS, logits + 4 * start)))
-    store_lanes(target, 4, if_greater(4, places, box, scores), min(_LANES, width))
+    store_first(target, if_greater(4, places, box, scores), width)
 
 
 @kernel
@@ -149,16 +118,36 @@ def decode_anchors(step: Any, first: int, end: int, scratch: int) -> None:
 
 
 @kernel
-def emit(step: Any, first: int, end: int, scratch: int) -> None:
+def emit_planes(step: Any, first: int, end: int, scratch: int) -> None:
     output, stride, size = memory_address(step, 0, scratch), step.source_stride, step.source_size
-    zero_point, scale, pixel_bytes = float32(step.zero_point), step.scale, step.port_pixel_bytes
-    for index in range(step.port_channels):
-        source = step.source + load(int32, step.table + 4 * index) * size
-        target = output + index * step.port_channel_bytes
-        for pixel in range(first, end):
-            at = source + pixel * stride
-            if size == 4:
-                value = load(float32, at)
-            else:
-                value = float32(load(uint8, at)) if size == 1 else float32(load(int16, at))
-            store(target + pixel * pixel_bytes, (value - zero_point) * scale)
+    channels, planes = step.source_channels, scratch + STAGE_OFFSET
+    floats = planes + 64 * channels
+    for pixel in range(first, end, _LANES):
+        source = step.source + pixel * stride
+        if size < 4:
+            for index in range(_LANES):
+                for channel in range(0, channels, 16):
+                    values = load_floats(source + index * stride + channel * size, size)
+                    store(floats + 4 * (index * channels + channel), values)
+        transpose(
+            source if size == 4 else floats, stride if size == 4 else 4 * channels, channels, planes
+        )
+        for index in range(step.port_channels):
+            values = load(FLOATS, planes + 64 * load(int32, step.table + 4 * index))
+            target = output + index * step.port_channel_bytes + 4 * pixel
+            prefetch(target + 256)
+            store_first(target, (values - step.zero_point) * step.scale, end - pixel)
+
+
+@kernel
+def emit_pixels(step: Any, first: int, end: int, scratch: int) -> None:
+    """For an output whose channels are last."""
+    size, table, floats = step.source_size, step.table, scratch + STAGE_OFFSET
+    for pixel in range(first, end):
+        source = step.source + pixel * step.source_stride
+        for channel in range(0, step.source_channels, 16):
+            values = load_floats(source + channel * size, size)
+            store(floats + 4 * channel, (values - step.zero_point) * step.scale)
+        target = memory_address(step, 0, scratch) + pixel * step.port_pixel_bytes
+        for index in range(step.port_channels):
+            store(target + 4 * index, load(float32, floats + 4 * load(int32, table + 4 * index)))

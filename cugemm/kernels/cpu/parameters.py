@@ -57,10 +57,13 @@ PORT = _record("address sample_bytes")
 # A strided tensor within one of the step's `memories`. `strides` has an int64 for each axis.
 TENSOR = _record("offset size strides")
 
+# The 16 bytes at `offset` in a source pixel, shuffled by `indices`.
+PIECE = np.dtype([("indices", "u1", 16), ("offset", "i4"), ("is_last", "i4")])
+
 # Of an Elementwise. The others say where the values lie in the stage, in bytes.
 INSTRUCTION = _record("operation result a b c", floats="constant")
 CONSTANT, QUANTIZE = -1, -2  # operations beside the plan's
-RUN_ELEMENTS = 256
+TILE_ELEMENTS = 256
 
 # What a picture adds. Rows from `tail_row` on are read from `tail`, a copy that may be overread.
 # `top` to `columns` are those of a Letterbox, and a `table` of 0 leaves the pixels as they are.
@@ -71,8 +74,10 @@ PICTURE = _record(
 )
 RESIZE_PIXELS = 8  # made at once, so `columns` is padded to a multiple
 
-# `epoch` counts the passes made so far.
-JOB = _record("epoch steps step_count counters lanes scratch scratch_bytes picture pause stamp")
+# `epoch` counts the passes made so far, and `begun` those of a call under way as well.
+JOB = _record(
+    "begun epoch steps step_count counters lanes scratch scratch_bytes picture pause stamp"
+)
 
 # The epilogue's numbers for 16 output channels.
 CHANNELS = np.dtype(
@@ -89,6 +94,7 @@ CACHE_LINE_BYTES = 64
 MAX_BLOCK_PIXELS = 120
 MAX_BLOCK_TILES = 40
 MAX_TILE_CHANNELS = 64
+LINED_UP_PIXELS = 256  # of an input whose channels are last
 MAX_SPARSE_PIXELS = 400
 SAMPLED_PIXELS = 48  # that stand for a whole map, when its zeros are counted
 LINE_CHANNELS = 64  # whose weights for one input fill a cache line

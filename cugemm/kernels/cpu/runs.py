@@ -47,7 +47,7 @@ def load_run(_: Any, kind: Any, address: Any, stride: Any) -> Any:
 
 
 @intrinsic
-def _store_run(_: Any, address: Any, stride: Any, count: Any, run: Any) -> Any:
+def store_run(_: Any, address: Any, stride: Any, count: Any, run: Any) -> Any:
     """Its first `count` pixels, which is at least one."""
 
     def emit(_: Any, builder: Any, at: Any, stride: Any, count: Any, lanes: Any) -> None:
@@ -94,11 +94,11 @@ def finish_run(step: Any, sums: Any, pixel: int, count: int, channel: int) -> No
     size, stride = step.target_size, step.target_stride
     target = step.target + pixel * stride + channel * size
     if size == 4:
-        _store_run(target, stride, count, x)
+        store_run(target, stride, count, x)
         return
     steps = in_steps(x, load(FLOATS, numbers + INVERSE_STEP), step.needs_clamp)
     zero_point = splat(INTEGER_RUN, load(INTEGERS, numbers + ZERO_POINT))
     if size == 1:
-        _store_run(target, stride, count, round_to_bytes(steps, zero_point))
+        store_run(target, stride, count, round_to_bytes(steps, zero_point))
     else:
-        _store_run(target, stride, count, round_to_words(steps, zero_point))
+        store_run(target, stride, count, round_to_words(steps, zero_point))

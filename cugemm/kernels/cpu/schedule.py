@@ -18,10 +18,12 @@ from cugemm.kernels.cpu.target import STEP_RECORD, inlined, kernel
 
 _JOB, _TASK = numba.from_dtype(parameters.JOB), numba.from_dtype(parameters.TASK)
 _STEP_BYTES, _PART_BYTES = parameters.STEP.itemsize, parameters.PART.itemsize
+_BEGUN = _JOB.offset("begun")
 
 # Tens of microseconds, longer than most items take. After that the thread we wait for has
 # probably lost its core, and may need ours.
 _SPINS_BEFORE_YIELDING = 100_000
+_SPINS_BEFORE_SLEEPING = 200_000  # about as long as it takes to wake a thread
 
 
 @inlined
@@ -76,7 +78,9 @@ def _run_step(job: Any, index: int, lane: int, epoch: int, scratch: int) -> None
 def work(job_address: int, lane: int, first_epoch: int, samples: int) -> None:
     job = record_at(_JOB, job_address)
     scratch = job.scratch + lane * job.scratch_bytes
-    task = record_at(_TASK, scratch)
+    task, begun = record_at(_TASK, scratch), job_address + _BEGUN
+    if lane == 0:
+        atomics.add(begun, samples)
     for sample in range(samples):
         task.sample, task.picture = sample, job.picture
         for index in range(job.step_count):
@@ -85,6 +89,11 @@ def work(job_address: int, lane: int, first_epoch: int, samples: int) -> None:
                 atomics.call_back(job.stamp)
     if lane == 0:  # counted here, where Ctrl-C cannot part it from the counters
         job.epoch = first_epoch + samples
+        return
+    # If the next call comes soon, its order and the GIL are then there for the taking.
+    for _ in range(_SPINS_BEFORE_SLEEPING):
+        if atomics.read(begun) > first_epoch + samples:
+            break
 
 
 @kernel

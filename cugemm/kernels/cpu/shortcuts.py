@@ -89,6 +89,31 @@ def positive_part(x: Any) -> Any:
     return reinterpret(maximum(reinterpret(x, int32), 0), float32)
 
 
+@intrinsic
+def shuffle_bytes(_: Any, table: Any, indices: Any) -> Any:
+    """Within each 16 bytes, the table's at an index's low four bits, or 0 if its top bit is set."""
+
+    def on_register(builder: Any, values: Any, places: Any) -> Any:
+        if IS_X86:
+            name = "llvm.x86.avx512.pshuf.b.512" if _AVX512 else "llvm.x86.avx2.pshuf.b"
+            return instruction(builder, name, values.type, values, places)
+        picked = zeros = values.type(None)
+        low = builder.and_(places, places.type(15))
+        for lane in map(INT32, range(16)):
+            value = builder.extract_element(values, builder.extract_element(low, lane))
+            picked = builder.insert_element(picked, value, lane)
+        return builder.select(builder.icmp_signed("<", places, zeros), zeros, picked)
+
+    def emit(_: Any, builder: Any, *vectors: Any) -> Any:
+        pairs = zip(
+            *(split(builder, each, 4 * ISA.lanes if IS_X86 else 16) for each in vectors),
+            strict=True,
+        )
+        return concatenate(builder, [on_register(builder, *pair) for pair in pairs])
+
+    return primitive(table, (table, indices), emit)
+
+
 def _round(builder: Any, floats: Any) -> Any:
     kind = ir.VectorType(INT32, ISA.lanes)
     if not _AVX512:

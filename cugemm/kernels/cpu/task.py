@@ -47,6 +47,12 @@ def load_integers(address: int, size: int) -> Any:
 
 
 @inlined
+def load_floats(address: int, size: int) -> Any:
+    """16 stored values of any type."""
+    return load(FLOATS, address) if size == 4 else convert(load_integers(address, size), float32)
+
+
+@inlined
 def number_pixels(scratch: int, first: int, count: int) -> None:
     """Note that the block's sums belong to `count` consecutive target pixels."""
     for start in range(0, count, 16):

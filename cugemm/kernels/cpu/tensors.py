@@ -9,7 +9,7 @@ from numba import float32, int32, int64, uint8
 from cugemm.kernels.cpu import parameters
 from cugemm.kernels.cpu.arithmetic import exp, exp_negative, log, round_steps, sigmoid
 from cugemm.kernels.cpu.isa import TILE_ROWS
-from cugemm.kernels.cpu.memory import copy, load, record_at, store, store_lanes
+from cugemm.kernels.cpu.memory import copy, load, load_first, record_at, store, store_first
 from cugemm.kernels.cpu.parameters import (
     CONSTANT,
     QUANTIZE,
@@ -18,9 +18,11 @@ from cugemm.kernels.cpu.parameters import (
     SUMS_PLANE_BYTES,
     SUMS_ROW_BYTES,
 )
+from cugemm.kernels.cpu.runs import FLOAT_RUN, INTEGER_RUN, RUN_PIXELS
 from cugemm.kernels.cpu.target import ISA, inlined, kernel
 from cugemm.kernels.cpu.task import BYTES, FLOATS, INTEGERS, memory_address, part_of
 from cugemm.kernels.cpu.tile import multiplier
+from cugemm.kernels.cpu.transpose import transpose
 from cugemm.kernels.cpu.vector import (
     convert,
     fma,
@@ -40,7 +42,7 @@ from cugemm.plan.codes import Operation
 _TENSOR, _TENSOR_BYTES = numba.from_dtype(parameters.TENSOR), parameters.TENSOR.itemsize
 _INSTRUCTION = numba.from_dtype(parameters.INSTRUCTION)
 _INSTRUCTION_BYTES = parameters.INSTRUCTION.itemsize
-_RUN_BYTES = 4 * parameters.RUN_ELEMENTS
+_TILE_BYTES = 4 * parameters.TILE_ELEMENTS
 _MINUS_INFINITY = np.float32(-np.inf)
 _COLUMNS = ISA.matmul_columns
 _multiply = multiplier("fma", _COLUMNS, scattered=True)
@@ -51,7 +53,7 @@ def _tensor(step: Any, index: int) -> Any:
     return record_at(_TENSOR, step.tensors + index * _TENSOR_BYTES)
 
 
-@kernel
+@inlined
 def _row_address(step: Any, index: int, row: int, scratch: int) -> int:
     """Of tensor `index`. Rows are counted over all axes but the last."""
     tensor = _tensor(step, index)
@@ -72,73 +74,93 @@ def _stride(step: Any, index: int, from_end: int) -> int:
     return load(int64, _tensor(step, index).strides + 8 * (step.axes - from_end))
 
 
-@inlined
-def _read_run(at: int, stride: int, size: int, count: int, values: int) -> None:
-    whole = count & -16 if stride == size else 0
-    for k in range(0, whole, 16):
-        if size == 4:
-            store(values + 4 * k, load(FLOATS, at + 4 * k))
+@kernel
+def _read_rows(
+    at: int, size: int, rows: int, apart: int, count: int, stride: int, values: int, pitch: int
+) -> None:
+    """`rows` that are `apart`, of `count` elements each, as floats in rows of `pitch` bytes."""
+    for _ in range(rows):
+        if stride == 0:
+            value = load(float32, at) if size == 4 else float32(load(uint8, at))
+            for k in range(0, count, 16):
+                store(values + 4 * k, splat(FLOATS, value))
+        elif stride == size == 4:
+            for k in range(0, count, 16):
+                store(values + 4 * k, load_first(FLOATS, at + 4 * k, count - k))
+        elif stride == size:  # bytes are in the arena, which may be overread
+            for k in range(0, count, 16):
+                store(values + 4 * k, convert(load(BYTES, at + k), float32))
         else:
-            store(values + 4 * k, convert(load(BYTES, at + k), float32))
-    for k in range(whole, count):
-        if size == 4:
-            store(values + 4 * k, load(float32, at + k * stride))
-        else:
-            store(values + 4 * k, float32(load(uint8, at + k * stride)))
-
-
-@inlined
-def _write_run(at: int, stride: int, size: int, count: int, values: int) -> None:
-    whole = count & -16 if stride == size else 0
-    for k in range(0, whole, 16):
-        if size == 4:
-            store(at + 4 * k, load(INTEGERS, values + 4 * k))
-        else:
-            store(at + k, convert(load(INTEGERS, values + 4 * k), uint8))
-    for k in range(whole, count):
-        if size == 4:
-            store(at + k * stride, load(int32, values + 4 * k))
-        else:
-            store(at + k * stride, uint8(load(int32, values + 4 * k)))
+            for k in range(count):
+                place = at + k * stride
+                store(
+                    values + 4 * k,
+                    load(float32, place) if size == 4 else float32(load(uint8, place)),
+                )
+        at, values = at + apart, values + pitch
 
 
 @kernel
-def _transfer(step: Any, index: int, first: int, end: int, values: int, scratch: int) -> None:
-    """Read some elements of an operand into `values`, or write those of the result."""
-    width, height, size = _size(step, 1), _size(step, 2), _tensor(step, index).size
-    stride, row_stride = _stride(step, index, 1), _stride(step, index, 2)
-    row, x = divmod(first, width)
-    start, y = _row_address(step, index, row, scratch), row % height
-    while first < end:
-        count = min(width - x, end - first)
-        if index < step.operands:
-            _read_run(start + x * stride, stride, size, count, values)
+def _write_rows(
+    at: int, size: int, rows: int, apart: int, count: int, stride: int, values: int, pitch: int
+) -> None:
+    """The reverse. For a tensor of bytes the values are int32."""
+    for _ in range(rows):
+        if stride == size == 4:
+            for k in range(0, count, 16):
+                store_first(at + 4 * k, load(INTEGERS, values + 4 * k), count - k)
+        elif stride == size:
+            for k in range(0, count, 16):
+                store_first(at + k, convert(load(INTEGERS, values + 4 * k), uint8), count - k)
         else:
-            _write_run(start + x * stride, stride, size, count, values)
-        first, values = first + count, values + 4 * count
-        start, row, y, x = start + row_stride, row + 1, y + 1, 0
-        if y == height:
-            start, y = _row_address(step, index, row, scratch), 0
+            for k in range(count):
+                if size == 4:
+                    store(at + k * stride, load(int32, values + 4 * k))
+                else:
+                    store(at + k * stride, uint8(load(int32, values + 4 * k)))
+        at, values = at + apart, values + pitch
+
+
+@kernel
+def _transfer(
+    step: Any, index: int, row: int, rows: int, x: int, values: int, scratch: int
+) -> None:
+    """Read a tile of an operand into `values`, or write that of the result."""
+    size, count = _tensor(step, index).size, min(step.block_width, _size(step, 1) - x)
+    stride, apart = _stride(step, index, 1), _stride(step, index, 2)
+    at, is_read = _row_address(step, index, row, scratch) + x * stride, index < step.operands
+    if step.block_width == 16 and apart == size and stride != size and stride != 0:
+        turned = scratch + SUMS_OFFSET
+        if is_read:
+            _read_rows(at, size, count, stride, rows, apart, turned, 64)
+        transpose(turned if is_read else values, 64, 16, values if is_read else turned)
+        if not is_read:
+            _write_rows(at, size, count, stride, rows, apart, turned, 64)
+    elif is_read:
+        _read_rows(at, size, rows, apart, count, stride, values, 4 * step.block_width)
+    else:
+        _write_rows(at, size, rows, apart, count, stride, values, 4 * step.block_width)
 
 
 @inlined
-def _compute(operation: int, a: Any, b: Any, c: Any, constant: float) -> Any:
+def _compute(operation: int, a: Any, b: int, c: int, constant: float) -> Any:
+    """`b` and `c` are addresses, so that only the operations that need them load them."""
     if operation == Operation.ADD:
-        return a + b
+        return a + load(FLOAT_RUN, b)
     if operation == Operation.SUBTRACT:
-        return a - b
+        return a - load(FLOAT_RUN, b)
     if operation == Operation.MULTIPLY:
-        return a * b
+        return a * load(FLOAT_RUN, b)
     if operation == Operation.DIVIDE:
-        return a / b
+        return a / load(FLOAT_RUN, b)
     if operation == Operation.MINIMUM:
-        return minimum(a, b)
+        return minimum(a, load(FLOAT_RUN, b))
     if operation == Operation.MAXIMUM:
-        return maximum(a, b)
+        return maximum(a, load(FLOAT_RUN, b))
     if operation == Operation.FMA:
-        return fma(a, b, c)
+        return fma(a, load(FLOAT_RUN, b), load(FLOAT_RUN, c))
     if operation == Operation.SELECT:
-        return if_greater(a, 0, b, c)
+        return if_greater(a, 0, load(FLOAT_RUN, b), load(FLOAT_RUN, c))
     if operation == Operation.SQRT:
         return square_root(a)
     if operation == Operation.ROUND:
@@ -148,30 +170,40 @@ def _compute(operation: int, a: Any, b: Any, c: Any, constant: float) -> Any:
     if operation == Operation.LOG:
         return log(a)
     if operation == QUANTIZE:
-        zero_point = splat(INTEGERS, int32(constant))
+        zero_point = splat(INTEGER_RUN, int32(constant))
         return reinterpret(round_steps(maximum(a, _MINUS_INFINITY), zero_point, 255), float32)
     if operation == CONSTANT:
-        return splat(FLOATS, constant)
+        return splat(FLOAT_RUN, constant)
     return sigmoid(a)
 
 
 @kernel
+def _run_formula(step: Any, values: int, size_bytes: int, has_constants: bool) -> int:
+    """Returns where its result is."""
+    result = values + (step.operands - 1) * _TILE_BYTES
+    for number in range(step.instructions):
+        each = record_at(_INSTRUCTION, step.table + number * _INSTRUCTION_BYTES)
+        operation, constant, result = each.operation, each.constant, values + each.result
+        a, b, c = values + each.a, values + each.b, values + each.c
+        filled_bytes = 0 if has_constants else _TILE_BYTES
+        for k in range(0, filled_bytes if operation == CONSTANT else size_bytes, 64 * RUN_PIXELS):
+            store(result + k, _compute(operation, load(FLOAT_RUN, a + k), b + k, c + k, constant))
+    return result
+
+
+@kernel
 def elementwise(step: Any, first: int, end: int, scratch: int) -> None:
-    """Each instruction runs over a block of elements, so that choosing it costs little."""
-    values = scratch + STAGE_OFFSET
-    for start in range(first, end, parameters.RUN_ELEMENTS):
-        stop, result = min(start + parameters.RUN_ELEMENTS, end), values
+    """Tiles of the last two axes. An instruction runs over a tile, so choosing it costs little."""
+    values, height = scratch + STAGE_OFFSET, _size(step, 2)
+    down = (height + step.block_height - 1) // step.block_height
+    for tile in range(first, end):
+        band, column = divmod(tile, step.blocks_across)
+        y, x = band % down * step.block_height, column * step.block_width
+        row, rows = band // down * height + y, min(step.block_height, height - y)
         for index in range(step.operands):
-            result = values + index * _RUN_BYTES
-            _transfer(step, index, start, stop, result, scratch)
-        for number in range(step.instructions):
-            each = record_at(_INSTRUCTION, step.table + number * _INSTRUCTION_BYTES)
-            operation, constant, result = each.operation, each.constant, values + each.result
-            a, b, c = values + each.a, values + each.b, values + each.c
-            for k in range(0, 4 * (stop - start), 64):
-                operands = load(FLOATS, a + k), load(FLOATS, b + k), load(FLOATS, c + k)
-                store(result + k, _compute(operation, *operands, constant))
-        _transfer(step, step.operands, start, stop, result, scratch)
+            _transfer(step, index, row, rows, x, values + index * _TILE_BYTES, scratch)
+        result = _run_formula(step, values, 4 * rows * step.block_width, tile > first)
+        _transfer(step, step.operands, row, rows, x, result, scratch)
 
 
 @inlined
@@ -214,9 +246,7 @@ def softmax(step: Any, first: int, end: int, scratch: int) -> None:
             sums = sums + weight
         share = float32(1) / total(sums)
         for k in range(0, width, 16):
-            store_lanes(
-                target + 4 * k, 4, load(FLOATS, weights + 4 * k) * share, min(16, width - k)
-            )
+            store_first(target + 4 * k, load(FLOATS, weights + 4 * k) * share, width - k)
 
 
 @kernel
@@ -240,6 +270,6 @@ def matmul(step: Any, first: int, end: int, scratch: int) -> None:
             for row in range(rows):
                 for n in range(0, part.channels, 16):
                     values = load(FLOATS, sums + row * SUMS_ROW_BYTES + (n >> 4) * SUMS_PLANE_BYTES)
-                    store_lanes(result + 4 * n, 4, values, min(16, part.channels - n))
+                    store_first(result + 4 * n, values, part.channels - n)
                 result += result_stride
             first, left = first + rows, left + rows * left_stride

@@ -9,7 +9,14 @@ from cugemm.kernels.cpu.parameters import STAGE_OFFSET
 from cugemm.kernels.cpu.runs import FLOAT_RUN, RUN_PIXELS, finish_run, stored_run
 from cugemm.kernels.cpu.shortcuts import in_step
 from cugemm.kernels.cpu.target import inlined, kernel
-from cugemm.kernels.cpu.task import FLOATS, INTEGERS, load_integers, part_of, prepare_finish
+from cugemm.kernels.cpu.task import (
+    FLOATS,
+    INTEGERS,
+    load_floats,
+    load_integers,
+    part_of,
+    prepare_finish,
+)
 from cugemm.kernels.cpu.vector import convert, fma, splat
 
 
@@ -29,11 +36,6 @@ def _by_runs(make_sums: Any) -> Any:
 
 
 @inlined
-def _stored(address: int, size: int) -> Any:
-    return load(FLOATS, address) if size == 4 else convert(load_integers(address, size), float32)
-
-
-@inlined
 def _offset(step: Any, channel: int) -> Any:
     return convert(load(INTEGERS, step.table + 4 * channel), float32)
 
@@ -50,7 +52,7 @@ rescale = _by_runs(_centred)
 
 @inlined
 def _factor(step: Any, address: int) -> Any:
-    return (_stored(address, step.other_size) - step.other_zero_point) * step.scale
+    return (load_floats(address, step.other_size) - step.other_zero_point) * step.scale
 
 
 @_by_runs
@@ -119,8 +121,8 @@ def _stretch(step: Any, row: int, channel: int, staged: int) -> None:
     source = step.source + row + channel * size
     for x in range(step.target_width):
         taps = columns + 12 * x
-        left = _stored(source + load(int32, taps), size) + offset
-        right = _stored(source + load(int32, taps + 4), size) + offset
+        left = load_floats(source + load(int32, taps), size) + offset
+        right = load_floats(source + load(int32, taps + 4), size) + offset
         store(staged + 64 * x, fma(right - left, load(float32, taps + 8), left))
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from cugemm import plan
 from cugemm.kernels.cpu.isa import InstructionSet
-from cugemm.kernels.cpu.parameters import MAX_BLOCK_PIXELS
+from cugemm.kernels.cpu.parameters import LINED_UP_PIXELS, MAX_BLOCK_PIXELS, PIECE
 from cugemm.plan import FLOAT32, Step, View
 from cugemm.runtime.cpu import tensors
 from cugemm.runtime.cpu.convolutions import encode_conv
@@ -13,6 +13,7 @@ from cugemm.runtime.cpu.epilogues import encode_rule, encode_window, sum_start
 from cugemm.runtime.cpu.rectangles import encode_depthwise
 
 _INGEST_BLOCK_PIXELS = 8192
+_EMIT_BLOCK_PIXELS = 1024
 _DECODE_BLOCK_CELLS = 64
 _BLOCK_ROWS = 2
 _RESIZE_BLOCK_ROWS = 16
@@ -41,7 +42,7 @@ def encode(step: Step, isa: InstructionSet, lanes: int) -> list[Encoded]:
         case plan.Decode() | plan.DecodeAnchors():
             _encode_head(encoded, step)
         case _:
-            _encode_move(encoded, step)
+            _encode_move(encoded, step, isa)
     return [encoded]
 
 
@@ -91,7 +92,7 @@ def _encode_values(
     encoded.set(table=encoded.keep(sum_start(step, terms)))
 
 
-def _encode_move(encoded: Encoded, step: plan.MoveStep) -> None:
+def _encode_move(encoded: Encoded, step: plan.MoveStep, isa: InstructionSet) -> None:
     source, target, size = step.source, step.target, step.source.dtype.itemsize
     encoded.views.update(source=source, target=target)
     encoded.set(pixel_bytes=target.channels * size)
@@ -113,11 +114,29 @@ def _encode_move(encoded: Encoded, step: plan.MoveStep) -> None:
                 offsets = np.where(indices < 0, -1, indices * stride + channels * size)
                 encoded.fields[name] = encoded.keep(offsets.astype(np.int32))
         case plan.MoveChannels():
-            encoded.cut("moves.move_channels", target.pixels, MAX_BLOCK_PIXELS)
-            encoded.set(table=encoded.keep(step.channels * size))
+            encoded.cut("moves.move_channels", target.pixels, MAX_BLOCK_PIXELS, isa.run_pixels)
+            pieces = _pieces(step.channels[:, None] * size + np.arange(size))
+            encoded.set(table=encoded.keep(pieces), depth=len(pieces))
+        case plan.Lookup() if isa.word_dot:
+            encoded.cut("moves.lookup", target.pixels, MAX_BLOCK_PIXELS, isa.run_pixels)
+            rows = np.pad(step.table.reshape(2, 8, 16), [(0, 0), (1, 0), (0, 0)])
+            encoded.set(table=encoded.keep(rows[:, 1:] ^ rows[:, :-1]))
         case plan.Lookup():
-            encoded.cut("moves.lookup", target.pixels, MAX_BLOCK_PIXELS)
+            encoded.cut("moves.lookup_one_by_one", target.pixels, MAX_BLOCK_PIXELS)
             encoded.set(table=encoded.keep(step.table))
+
+
+def _pieces(source_bytes: np.ndarray) -> np.ndarray:
+    """PIECE records, from where in a source pixel each byte of the target's comes."""
+    pieces = []
+    for wanted in source_bytes.reshape(-1, 16):
+        missing = np.ones(16, bool)
+        while missing.any():
+            offset = wanted[missing].min()
+            found = missing & (wanted < offset + 16)
+            missing &= ~found
+            pieces.append((np.where(found, wanted - offset, 128), offset, not missing.any()))
+    return np.array(pieces, PIECE)
 
 
 def _encode_tensor_port(encoded: Encoded, step: plan.Ingest | plan.Emit) -> None:
@@ -126,12 +145,18 @@ def _encode_tensor_port(encoded: Encoded, step: plan.Ingest | plan.Emit) -> None
         channels = step.channels
         encoded.cut(f"ingest.to_{TYPE_NAMES[view.dtype]}", view.pixels, _INGEST_BLOCK_PIXELS, 16)
         encoded.set(scale=step.inverse_step, zero_point=step.zero_point)
+        affine = np.tile(np.float32([1, -0.0]), (view.channels, 1))  # which changes no value
         if step.affine is not None:
-            encoded.set(table=encoded.keep(step.affine.T))
+            affine[:channels] = step.affine.T
+        encoded.set(table=encoded.keep(affine))
+        encoded.staging_bytes = 4 * 4 * LINED_UP_PIXELS
     else:
         view = encoded.views["source"] = step.source
         channels = len(step.channels)
-        encoded.cut("outputs.emit", view.pixels, MAX_BLOCK_PIXELS)
+        is_planar = view.pixels > 1 and not step.channels_last
+        kernel = "outputs.emit_planes" if is_planar else "outputs.emit_pixels"
+        encoded.cut(kernel, view.pixels, _EMIT_BLOCK_PIXELS, 16)
+        encoded.staging_bytes = 2 * 64 * view.channels
         encoded.set(table=encoded.keep(step.channels.astype(np.int32)))
         encoded.set(scale=step.scale, zero_point=step.zero_point - bias_of(view.dtype))
     channel_bytes, pixel_bytes = (4, 4 * channels) if step.channels_last else (4 * view.pixels, 4)

@@ -3,17 +3,30 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
 from cugemm.kernels.cpu.isa import TILE_ROWS, InstructionSet
-from cugemm.kernels.cpu.parameters import CONSTANT, INSTRUCTION, QUANTIZE, RUN_ELEMENTS, TENSOR
-from cugemm.plan import UINT8, Elementwise, MatMul, Operation, Reduce, Softmax, Strided
+from cugemm.kernels.cpu.parameters import CONSTANT, INSTRUCTION, QUANTIZE, TENSOR, TILE_ELEMENTS
+from cugemm.plan import (
+    UINT8,
+    Elementwise,
+    MatMul,
+    Operation,
+    Reduce,
+    Softmax,
+    Strided,
+    divide_up,
+    round_up,
+)
 from cugemm.runtime.cpu.encoded import Encoded
 
-_BLOCK_ELEMENTS = 16 * RUN_ELEMENTS
+_BLOCK_TILES = 32
+_BLOCK_ELEMENTS = 16 * TILE_ELEMENTS
 _MATMUL_BLOCK_ROWS = 200
 _SHORT_ROW = 8  # finding such a row takes longer than reading across it
+_FEWEST_TURNED = 4  # fewer rows are read faster one value at a time
 
 
 def _encode_tensors(encoded: Encoded, shape: Sequence[int], tensors: Sequence[Strided]) -> None:
@@ -30,20 +43,35 @@ def _encode_tensors(encoded: Encoded, shape: Sequence[int], tensors: Sequence[St
     encoded.set(tensors=records.ctypes.data)
 
 
+def _tile_axes(shape: Sequence[int], tensors: Sequence[Strided]) -> tuple[int, int, bool]:
+    """The axes down and across a tile, and whether a tensor lies transposed in it."""
+    by_size = sorted(range(len(shape)), key=lambda axis: -shape[axis])
+    across = len(shape) - 1 if shape[-1] >= _SHORT_ROW else by_size[0]
+    others = [axis for axis in by_size if axis != across]
+    for axis, tensor in product(others, tensors):
+        is_turned = tensor.strides[axis] == 1 and tensor.strides[across] > 1
+        if is_turned and shape[axis] >= _FEWEST_TURNED:
+            return axis, across, True
+    return others[0], across, False
+
+
 def encode_elementwise(encoded: Encoded, step: Elementwise) -> None:
     shape = (1, *step.shape)  # the kernel wants rows
-    order = list(range(len(shape)))
-    if shape[-1] < _SHORT_ROW:
-        order.append(order.pop(int(np.argmax(shape))))
-    tensors = [
-        replace(tensor, strides=tuple((0, *tensor.strides)[axis] for axis in order))
-        for tensor in (*step.operands, step.result)
-    ]
-    _encode_tensors(encoded, [shape[axis] for axis in order], tensors)
-    encoded.cut("tensors.elementwise", math.prod(shape), _BLOCK_ELEMENTS, RUN_ELEMENTS)
+    tensors = [replace(x, strides=(0, *x.strides)) for x in (*step.operands, step.result)]
+    down, across, is_turned = _tile_axes(shape, tensors)
+    order = [*(axis for axis in range(len(shape)) if axis not in (down, across)), down, across]
+    tensors = [replace(x, strides=tuple(x.strides[axis] for axis in order)) for x in tensors]
+    *outer, height, width = (shape[axis] for axis in order)
+    _encode_tensors(encoded, (*outer, height, width), tensors)
+    columns = divide_up(width, 16 if is_turned else TILE_ELEMENTS)
+    tile_width = round_up(divide_up(width, columns), 16)
+    tile_height = TILE_ELEMENTS // tile_width
+    tiles = math.prod(outer) * divide_up(height, tile_height) * columns
+    encoded.cut("tensors.elementwise", tiles, _BLOCK_TILES)
+    encoded.set(block_height=tile_height, block_width=tile_width, blocks_across=columns)
     formula = _formula(step)
     encoded.set(operands=len(step.operands), instructions=len(formula), table=encoded.keep(formula))
-    encoded.staging_bytes = 4 * RUN_ELEMENTS * (len(step.operands) + len(formula))
+    encoded.staging_bytes = 4 * TILE_ELEMENTS * (len(step.operands) + len(formula))
 
 
 def _formula(step: Elementwise) -> np.ndarray:
@@ -51,13 +79,13 @@ def _formula(step: Elementwise) -> np.ndarray:
     lines: list[tuple[float, ...]] = []
 
     def add(operation: int, *arguments: int, constant: float = 0) -> int:
-        result = 4 * RUN_ELEMENTS * (len(step.operands) + len(lines))
+        result = 4 * TILE_ELEMENTS * (len(step.operands) + len(lines))
         lines.append((operation, result, *(*arguments, 0, 0, 0)[:3], constant))
         return result
 
     values = []
     for index, operand in enumerate(step.operands):
-        value = 4 * RUN_ELEMENTS * index
+        value = 4 * TILE_ELEMENTS * index
         if operand.dtype == UINT8:
             value = add(Operation.SUBTRACT, value, add(CONSTANT, constant=operand.zero_point))
             value = add(Operation.MULTIPLY, value, add(CONSTANT, constant=operand.scale))

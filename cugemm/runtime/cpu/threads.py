@@ -1,8 +1,9 @@
-"""The threads that join a caller for one inference, and sleep in between."""
+"""The threads that join a caller for one inference, and sleep soon after."""
 
 import ctypes
 import math
 import os
+import statistics
 import sys
 import threading
 import weakref
@@ -17,6 +18,11 @@ Load = Callable[[Iterable[str]], dict[str, int]]
 
 _CGROUP = Path("/sys/fs/cgroup")
 _QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
+
+_ROUND_CALLS = 5
+_LONGEST_SHORT_JOB_S = 0.003
+# In rounds. A trial alone may take many times as long, so those stay under 1% of the calls.
+_FIRST_TRIAL, _TRIAL_PERIODS = 4, {True: 256, False: 8}
 
 if sys.platform == "linux":
     _current_core = ctypes.PyDLL(None).sched_getcpu
@@ -44,6 +50,33 @@ def _serve(work: Work, lane: int, inbox: SimpleQueue[Any]) -> None:
 def _dismiss(inboxes: list[SimpleQueue[Any]]) -> None:
     while inboxes:
         inboxes.pop().put(None)
+
+
+class Pace:
+    """Whether helpers make a short job faster, judged from its recent calls.
+
+    They do not while their cores are slow to wake, share no cache, or are busy with other programs.
+    All of that changes as a program runs.
+    """
+
+    def __init__(self) -> None:
+        self.wants_help = True
+        self._medians_s = {True: 0.0, False: math.inf}  # with help, and without
+        self._times_s: list[float] = []
+        self._rounds = 0
+
+    def note(self, time_s: float) -> None:
+        self._times_s.append(time_s)
+        if len(self._times_s) < _ROUND_CALLS:
+            return
+        self._medians_s[self.wants_help] = statistics.median(self._times_s)
+        self._times_s, self._rounds = [], self._rounds + 1
+        if min(self._medians_s.values()) > _LONGEST_SHORT_JOB_S:
+            self.wants_help = True
+            return
+        helps = self._medians_s[True] < self._medians_s[False]
+        is_trial = self._rounds % _TRIAL_PERIODS[helps] == _FIRST_TRIAL
+        self.wants_help = helps != is_trial
 
 
 class Crew:

@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 import threading
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,7 +15,7 @@ from cugemm.runtime.arena import lay_out
 from cugemm.runtime.cpu.allocation import aligned_empty
 from cugemm.runtime.cpu.encoded import Encoded
 from cugemm.runtime.cpu.placement import Placement, Ports, allocate
-from cugemm.runtime.cpu.threads import Crew
+from cugemm.runtime.cpu.threads import Crew, Pace
 
 _PAGE_BYTES = 4096
 
@@ -49,11 +50,16 @@ class Job:
         }.items():
             self.record[name] = value
         self._address = self.record.ctypes.data
-        self._epoch = self.record["epoch"].item
+        self._epoch, self._pace = self.record["epoch"].item, Pace()
         self._memory = (self.record, steps, counters, scratch)
 
     def run(self, samples: int = 1) -> None:
-        self._crew.run(self._address, self._lanes, self._epoch(), samples, self._memory)
+        if self._lanes == 1:
+            self._crew.run(self._address, 1, self._epoch(), samples, self._memory)
+            return
+        start_s, lanes = time.perf_counter(), self._lanes if self._pace.wants_help else 1
+        self._crew.run(self._address, lanes, self._epoch(), samples, self._memory)
+        self._pace.note((time.perf_counter() - start_s) / samples)
 
 
 class Workspace:
