@@ -58,7 +58,7 @@ def is_shallow(step: Conv, isa: InstructionSet) -> bool:
     """Whether a sum takes so few instructions that the epilogue is much of the work."""
     dtype = step.source.dtype
     has_dot = isa.has_exact_byte_dot if dtype == UINT8 else dtype != FLOAT32 and bool(isa.word_dot)
-    return (
+    return bool(
         has_dot
         and step.target.pixels >= isa.run_pixels
         # On wider kernels a stem saves taps by dropping a picture's fourth channel.
@@ -144,14 +144,13 @@ def _encode_taps(
     start: np.ndarray,
 ) -> None:
     """`weights` is [taps, channels]. Taps that only read filler channels are left out."""
-    channels, used = step.target.channels, np.ones(len(offsets), bool)
-    if isinstance(step, Conv) and weights.any():
-        used = weights.any(axis=1)
+    channels, keeps_all = step.target.channels, isinstance(step, Depthwise) or not weights.any()
+    used = np.flatnonzero(weights.any(axis=1) | keeps_all)
     encode_rule(encoded, step)
     encoded.cut_channels(channels, channels, isa.run_channels)
     groups = np.split(weights[used], range(isa.run_channels, channels, isa.run_channels), axis=1)
     encoded.set(
-        depth=int(used.sum()),
+        depth=len(used),
         tap_offsets=encoded.keep(offsets[used].astype(np.int32)),
         weights=encoded.keep(np.concatenate(groups, axis=None)),
         table=encoded.keep(start),
