@@ -27,7 +27,6 @@ from cugemm.runtime.cpu.workspace import Job, scratch_for
 _RUN_ALONE = "schedule.run_alone"
 _STACK_KERNELS = {"stage": "stacks.stage", "finish": "stacks.finish_each"}
 _MOST_LANE_BYTES = 16_000_000  # larger maps keep all threads busy without an arena for each
-_MOST_JOBS = 4
 # Measured on Zen 5.
 _LEAST_HEAVY_BYTES = 64_000
 _GROUP_BYTES, _LARGEST_GROUP = 4_000_000, 16
@@ -93,6 +92,44 @@ def _stacks(samples: np.ndarray, kernels: Mapping[str, int]) -> np.ndarray:
     return stacks
 
 
+class _Lane:
+    """One thread's memory, and the records that take a group of samples through it."""
+
+    def __init__(
+        self, segments: Sequence[_Segment], arenas: tuple[Arena, Arena], ports: Ports
+    ) -> None:
+        self._segments, self._ports = segments, ports
+        self._steps = [step for segment in segments for step in segment.records]
+        self._within, self._between = allocate(arenas[0], self._steps), arenas[1]
+        self._samples: list[list[np.ndarray]] = []  # each one's records, by segment
+        self._groups: dict[int, np.ndarray] = {}
+        self._kept: list[object] = []  # what those point to
+
+    def records(self, group: int, kernels: Mapping[str, int]) -> np.ndarray:
+        if group not in self._groups:
+            while len(self._samples) < group:
+                self._add_sample(kernels)
+            self._groups[group] = np.concatenate(list(self._in_order(group, kernels)))
+        return self._groups[group]
+
+    def _add_sample(self, kernels: Mapping[str, int]) -> None:
+        placement = Placement(self._within | allocate(self._between, self._steps), self._ports)
+        by_segment = [placement.records(segment.records, kernels) for segment in self._segments]
+        for records in by_segment:
+            records["sample"] = len(self._samples)
+        self._kept.append(placement)
+        self._samples.append(by_segment)
+
+    def _in_order(self, group: int, kernels: Mapping[str, int]) -> Iterator[np.ndarray]:
+        for segment, *samples in zip(self._segments, *self._samples[:group], strict=True):
+            if segment.stackable and group > 1:
+                links = np.concatenate([records[-1:] for records in samples])
+                self._kept.append(links)
+                yield _stacks(links, kernels)
+            else:
+                yield from (records[: len(segment.steps)] for records in samples)
+
+
 class Batches:
     """Runs as one step, whose blocks are groups of samples. The caller holds the ports' lock."""
 
@@ -102,69 +139,43 @@ class Batches:
     ) -> None:
         self._crew, self._ports = crew, ports
         self._segments = list(_segments(by_step, isa))
-        self._steps = [step for segment in self._segments for step in segment.records]
-        self._within, self._between = _arenas(self._segments)
-        fitting = _GROUP_BYTES // (self._between.size_bytes or _GROUP_BYTES)
+        self._arenas = _arenas(self._segments)
+        fitting = _GROUP_BYTES // (self._arenas[1].size_bytes or _GROUP_BYTES)
         self._largest_group = min(max(fitting, 1), _LARGEST_GROUP)
-        self._lanes: list[list[tuple[Placement, list[np.ndarray]]]] = []  # each sample's records
-        self._jobs: dict[tuple[int, int, int], tuple[Job, object]] = {}
+
+        steps = [step for segment in self._segments for step in segment.records]
+        stacked = [segment.stackable for segment in self._segments if segment.stackable]
+        self._kernel_names = [_RUN_ALONE, *(name for step in steps for name in step.kernel_names)]
+        self._kernel_names += _STACK_KERNELS.values() if stacked else ()
+        staging = [*(step.staging_bytes for step in steps), *map(_stack_bytes, stacked)]
+        self._scratch = scratch_for(max(staging), crew.size)
+        self._lanes: list[_Lane] = []
+        self._last_job: dict[tuple[int, int, int], Job] = {}
 
     def run(self, batch: int, lanes: int) -> int:
         """Returns how many samples it ran, if any, and leaves the ports at the next one."""
         rounds = divide_up(batch // lanes, self._largest_group)
         group = batch // lanes // rounds
-        lane_bytes = self._within.size_bytes + self._between.size_bytes
-        if lanes == group == 1 or lane_bytes > _MOST_LANE_BYTES:
+        if lanes == group == 1 or sum(each.size_bytes for each in self._arenas) > _MOST_LANE_BYTES:
             return 0
         samples = lanes * rounds * group
-        if (samples, lanes, group) not in self._jobs:
-            if len(self._jobs) == _MOST_JOBS:
-                self._jobs.clear()
-            self._jobs[samples, lanes, group] = self._job(samples, lanes, group)
-        self._jobs[samples, lanes, group][0].run()
+        if (key := (samples, lanes, group)) not in self._last_job:
+            self._last_job.clear()  # first, since the next job takes over the scratch
+            self._last_job[key] = self._job(*key)
+        self._last_job[key].run()
         self._ports.skip(samples)
         return samples
 
     @in_huge_pages()
-    def _job(self, samples: int, lanes: int, group: int) -> tuple[Job, object]:
-        """Also gives what its records point to."""
-        stacked = [each.stackable for each in self._segments if each.stackable]
-        names = [name for step in self._steps for name in step.kernel_names]
-        kernels = self._crew.load(
-            [*names, _RUN_ALONE, *(_STACK_KERNELS.values() if stacked else ())]
-        )
-        lists, tables = [], []
-        for lane in range(lanes):
-            by_segment = map(np.stack, zip(*self._samples(lane, group, kernels), strict=True))
-            own = []
-            for segment, records in zip(self._segments, by_segment, strict=True):
-                if segment.stackable and group > 1:
-                    tables.append(records[:, -1].copy())
-                    own.append(_stacks(tables[-1], kernels))
-                else:
-                    own.append(records[:, : len(segment.steps)].ravel())
-            lists.append(np.concatenate(own))
-
-        staging = [*(step.staging_bytes for step in self._steps), *map(_stack_bytes, stacked)]
-        scratch = scratch_for(max(staging), lanes)
+    def _job(self, samples: int, lanes: int, group: int) -> Job:
+        while len(self._lanes) < lanes:
+            self._lanes.append(_Lane(self._segments, self._arenas, self._ports))
+        kernels = self._crew.load(self._kernel_names)
+        own = [lane.records(group, kernels) for lane in self._lanes[:lanes]]
+        scratch = self._scratch[:lanes]
         tasks = scratch[:, : TASK.itemsize].view(TASK)[:, 0]
-        tasks["own_steps"] = [each.ctypes.data for each in lists]
+        tasks["own_steps"] = [records.ctypes.data for records in own]
         batch = Encoded("batch", lanes)
         batch.cut(_RUN_ALONE, samples, group, grain=group)
-        batch.set(link_count=len(lists[0]))
-        job = Job(Placement({}, self._ports).records([batch], kernels), scratch, self._crew)
-        return job, (lists, tables)
-
-    def _samples(self, lane: int, group: int, kernels: Mapping[str, int]) -> list[list[np.ndarray]]:
-        """For each sample of one thread's group, each segment's records."""
-        if lane == len(self._lanes):
-            self._lanes.append([])
-        placed = self._lanes[lane]
-        while len(placed) < group:
-            shared = placed[0][0].buffers if placed else allocate(self._within, self._steps)
-            placement = Placement({**shared, **allocate(self._between, self._steps)}, self._ports)
-            records = [placement.records(each.records, kernels) for each in self._segments]
-            for each in records:
-                each["sample"] = len(placed)
-            placed.append((placement, records))
-        return [records for _, records in placed[:group]]
+        batch.set(link_count=len(own[0]))
+        return Job(Placement({}, self._ports).records([batch], kernels), scratch, self._crew)

@@ -1,52 +1,30 @@
-"""Choosing a convolution's kernel and blocks, and packing its weights for them."""
+"""Choosing a convolution's kernel, or the several that do it together."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from cugemm.kernels.cpu import weights as analysis
-from cugemm.kernels.cpu.isa import TILE_ROWS, InstructionSet
-from cugemm.kernels.cpu.parameters import (
-    CACHE_LINE_BYTES,
-    MAX_BLOCK_PIXELS,
-    MAX_BLOCK_TILES,
-    WINOGRAD_PLANE_BYTES,
-)
-from cugemm.plan import (
-    FLOAT32,
-    UINT8,
-    UINT16,
-    Activation,
-    Buffer,
-    Conv,
-    Epilogue,
-    divide_up,
-    round_up,
-)
+from cugemm.kernels.cpu.isa import InstructionSet
+from cugemm.kernels.cpu.parameters import MAX_BLOCK_PIXELS
+from cugemm.plan import FLOAT32, UINT8, UINT16, Activation, Buffer, Conv, Epilogue, divide_up
 from cugemm.runtime.cpu.encoded import TYPE_NAMES, Encoded
 from cugemm.runtime.cpu.epilogues import encode_epilogue, encode_window
-from cugemm.runtime.cpu.gemm import cut_for_tiles, encode_gemm, encode_one_pixel, link_weights
+from cugemm.runtime.cpu.gemm import direct_cycles, encode_gemm, encode_one_pixel, link_weights
 from cugemm.runtime.cpu.rectangles import encode_shallow, is_shallow
 from cugemm.runtime.cpu.sparse import encode_sparse, highest_density
-
-# Measured on Zen 5.
-_BLOCK_TILES = 25
-_NEAR_WEIGHT_BYTES, _FAR_WEIGHT_BYTES = 280_000, 2_000_000
-_BYTES_PER_CYCLE = 4  # from the last-level cache or from memory, when other programs share them
-_LEAST_WINOGRAD_GAIN = 1.05  # for which to hold its weights
-_WINOGRAD_SPEEDUP = 1.4, 3.2  # where bytes are multiplied twice as fast as words, and elsewhere
+from cugemm.runtime.cpu.winograd import encode_winograd, suits_winograd, winograd_cycles
 
 
 def encode_conv(step: Conv, isa: InstructionSet, lanes: int) -> list[Encoded]:
     if halves := _halves(step):
         return [record for half in halves for record in encode_conv(half, isa, lanes)]
-    winograd = bool(isa.word_dot) and _suits_winograd(step, isa)
+    winograd = suits_winograd(step, isa)
     if step.source.dtype == UINT16 and (winograd or not isa.word_dot or not _is_one_sum(step)):
-        return _encode_byte_planes(step, isa, lanes)
+        return _encode_byte_planes(step, isa, lanes, winograd)
     if is_shallow(step, isa):
         return [encode_shallow(step, isa, lanes)]
-    dense = _encode_dense(step, isa, lanes)
-    cycles = _winograd_cycles(step, isa) if winograd else _direct_cycles(step, isa)
+    dense = _encode_dense(step, isa, lanes, winograd)
+    cycles = winograd_cycles(step, isa) if winograd else direct_cycles(step, isa)
     if density := highest_density(step, isa, lanes, cycles):
         return encode_sparse(step, isa, dense, density)
     return [dense]
@@ -95,13 +73,13 @@ def _begin(step: Conv, lanes: int) -> Encoded:
     return encoded
 
 
-def _encode_dense(step: Conv, isa: InstructionSet, lanes: int) -> Encoded:
+def _encode_dense(step: Conv, isa: InstructionSet, lanes: int, winograd: bool) -> Encoded:
     encoded, floats = _begin(step, lanes), step.source.dtype == FLOAT32
     one_pixel = step.is_pointwise and step.target.pixels == 1 and not step.source.is_thin
     if isa.word_dot and one_pixel and not floats:
         encode_one_pixel(encoded, step, isa)
-    elif isa.word_dot and step.source.dtype == UINT8 and _suits_winograd(step, isa):
-        _encode_winograd(encoded, step, isa)
+    elif winograd:
+        encode_winograd(encoded, step, isa)
     else:
         encode_gemm(encoded, step, isa)
     return encoded
@@ -118,7 +96,9 @@ def _is_one_sum(step: Conv) -> bool:
     return bool(np.abs([low, high]).max() <= 2**24 and np.abs(256 * high + low).max() < 2**31)
 
 
-def _encode_byte_planes(step: Conv, isa: InstructionSet, lanes: int) -> list[Encoded]:
+def _encode_byte_planes(
+    step: Conv, isa: InstructionSet, lanes: int, winograd: bool
+) -> list[Encoded]:
     """A uint16 source as two uint8 maps, each with a convolution of its own."""
     low, high = (Buffer(*step.source.shape, UINT8).view() for _ in range(2))
     split = Encoded("split", lanes, views={"source": step.source, "target": low, "other": high})
@@ -136,62 +116,10 @@ def _encode_byte_planes(step: Conv, isa: InstructionSet, lanes: int) -> list[Enc
     )
     rule = replace(step.epilogue, sum_offset=step.high_sum_offset)
     upper = replace(step, source=high, pad_value=step.pad_value >> 8, epilogue=rule)
-    first, second = _encode_dense(lower, isa, lanes), _encode_dense(upper, isa, lanes)
+    first, second = (_encode_dense(each, isa, lanes, winograd) for each in (lower, upper))
     second.views["other"] = low_sums
     then_finish = f"epilogue.to_{TYPE_NAMES[step.target.dtype]}"
     second.kernels.update(finish="epilogue.join_low_bytes", then_finish=then_finish)
     second.set(finish_channels=16, sums_are_floats=True, needs_clamp=True)
     second.label = f"twice {second.label}"
     return [split, first, second]
-
-
-def _suits_winograd(step: Conv, isa: InstructionSet) -> bool:
-    return (
-        (step.kernel, step.stride, step.dilation) == ((3, 3), (1, 1), (1, 1))
-        and not step.source.is_thin
-        and step.source.dtype != FLOAT32
-        and _LEAST_WINOGRAD_GAIN * _winograd_cycles(step, isa) < _direct_cycles(step, isa)
-        and analysis.suits_winograd(step.weights)
-    )
-
-
-def _direct_cycles(step: Conv, isa: InstructionSet) -> float:
-    return step.macs / (isa.lanes * (3 if isa.may_saturate else 8))
-
-
-def _winograd_cycles(step: Conv, isa: InstructionSet) -> float:
-    """On a small map, fetching its 8 times larger weights takes longer than it saves."""
-    fetched_bytes = 8 * step.weights.size
-    fetching = 0 if fetched_bytes < _NEAR_WEIGHT_BYTES else fetched_bytes / _BYTES_PER_CYCLE
-    made_share = 16 * round_up(_tiles(step), 4) / step.target.pixels  # tiles overhang a small map
-    return max(
-        fetching, made_share * _direct_cycles(step, isa) / _WINOGRAD_SPEEDUP[isa.may_saturate]
-    )
-
-
-def _tiles(step: Conv) -> int:
-    return divide_up(step.target.height, 4) * divide_up(step.target.width, 4)
-
-
-def _encode_winograd(encoded: Encoded, step: Conv, isa: InstructionSet) -> None:
-    channels, tiles = step.source.channels, _tiles(step)
-    # Each block reads all the weights, so those that no nearby cache holds get larger blocks.
-    most = MAX_BLOCK_TILES if 8 * step.weights.size > _FAR_WEIGHT_BYTES else _BLOCK_TILES
-    # A shorter tile is a little slower, but may leave fewer of its rows idle.
-    rows = 4 if 1.1 * round_up(tiles, 4) < round_up(tiles, TILE_ROWS) else TILE_ROWS
-    kernel = "winograd.in_fours" if rows == 4 else "winograd.in_fives"
-    _, block_size = encoded.cut(kernel, tiles, most, rows)
-
-    transformed = encoded.allocate((step.target.channels, 36 * channels), np.int16)
-    for run in cut_for_tiles(encoded, step, isa, channels // 2):
-        analysis.winograd_weights(step.weights[run], transformed[run].reshape(6, 6, -1))
-    parts, encoded.weights = encoded.parts, transformed
-    parts["word_weights"] = transformed.ctypes.data + parts["channel"] * channels * 72
-
-    offsets_then_zeros = np.pad(step.epilogue.sum_offset, (0, isa.tile_channels))
-    encoded.set(table=encoded.keep(offsets_then_zeros))
-    encoded.set(pad_pixel=encoded.keep(np.full(channels, step.pad_value, np.uint8)))
-    widest = int(parts["channels"].max())
-    tile_bytes = 72 * channels + CACHE_LINE_BYTES + widest // 16 * WINOGRAD_PLANE_BYTES
-    encoded.staging_bytes = block_size * tile_bytes
-    encoded.label = f"winograd_s16s16_{rows}x{widest}_{isa.name}"

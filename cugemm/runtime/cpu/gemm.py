@@ -20,6 +20,10 @@ _MOST_AHEAD_BYTES = 200_000
 _LABELS = {UINT8: "u8s8", UINT16: "s16s16", FLOAT32: "f32"}
 
 
+def direct_cycles(step: Conv, isa: InstructionSet) -> float:
+    return step.macs / (isa.lanes * (3 if isa.may_saturate else 8))
+
+
 def cut_for_tiles(encoded: Encoded, step: Conv, isa: InstructionSet, steps: int) -> list[slice]:
     """Cut the target's channels into parts, and return each one's."""
     most = isa.matmul_columns if step.source.dtype == FLOAT32 else isa.tile_channels
