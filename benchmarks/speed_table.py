@@ -7,6 +7,7 @@ import json
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import TextIO
 
@@ -14,36 +15,30 @@ import click
 
 from cugemm.bench.contest import compare, prepare
 from cugemm.bench.entries import OURS, PEERS, Rules
-from cugemm.bench.report import Report, Row, figure
+from cugemm.bench.report import Report, figure
 from cugemm.bench.store import Store, open_store
 from cugemm.bench.subject import open_subject
 from cugemm.cli.terminal import notice
 
-# Batches are slow to time, so they leave out a peer that was this far behind the fastest one at
-# every thread count. Quicker calls are mostly overhead, which says nothing about a batch.
-_FAR_BEHIND, _QUICK_MS = 1.5, 1
+# To save time, a peer that is this far behind the fastest at batch 1 is left out of the model's
+# later comparisons. The margin allows for the overhead of a call, which a batch spreads.
+_FAR_BEHIND, _MARGIN_MS = 1.5, 0.3
 
 
-def _timed_peers(report: Report) -> list[Row]:
-    rows = (row for row in report.rows if row.p50_ms and row.runtime != OURS)
-    return sorted(rows, key=lambda row: row.p50_ms)
-
-
-def _far_behind(report: Report) -> set[str]:
-    rows = _timed_peers(report)
-    if not rows or rows[0].p50_ms < _QUICK_MS:
-        return set()
-    return {row.name for row in rows if row.p50_ms > _FAR_BEHIND * rows[0].p50_ms}
+def _far_behind(report: Report) -> list[str]:
+    times_ms = {row.name: row.p50_ms for row in report.rows if row.p50_ms and row.runtime != OURS}
+    most_ms = _FAR_BEHIND * min(times_ms.values(), default=0) + _MARGIN_MS
+    return [name for name, time_ms in times_ms.items() if time_ms > most_ms]
 
 
 def _reports(
     store: Store, rules: Rules, thread_counts: Sequence[int], batches: Sequence[int]
 ) -> Iterator[Report]:
-    for batch in sorted(batches):
-        reports = [compare(store, replace(rules, threads=n, batch=batch)) for n in thread_counts]
+    for batch, threads in product(sorted(batches), thread_counts):
+        report = compare(store, replace(rules, threads=threads, batch=batch))
         if batch == 1:
-            rules = replace(rules, left_out=set.intersection(*map(_far_behind, reports)))
-        yield from reports
+            rules = replace(rules, left_out=[*rules.left_out, *_far_behind(report)])
+        yield report
 
 
 def table(results: dict[str, list[Report]]) -> str:
@@ -79,7 +74,7 @@ def table(results: dict[str, list[Report]]) -> str:
 @click.option("--batch", "batches", type=int, multiple=True, default=[1, 16])
 @click.option("--kernel", default="cpu-int8")
 @click.option("--peers", default="onnxruntime,openvino")
-@click.option("--seconds", default=0.8, help="Of timing, for each row of each comparison.")
+@click.option("--seconds", default=0.6, help="Of timing, for each row of each comparison.")
 @click.option("--keep", type=Path, help="A folder in which to keep the quantized files.")
 @click.option("--log", type=click.File("a"), help="Append each comparison here, as a JSON line.")
 @click.option("--prepare", "only_prepare", is_flag=True, help="Fill --keep, and time nothing.")

@@ -63,7 +63,8 @@ class Server:
         return self._calls[index]()
 
     def outputs(self, inputs: Tensors) -> Sequence[Tensors]:
-        return self._bound(inputs)()
+        self._last_call = self._bound(inputs)  # which may own the outputs' memory
+        return self._last_call()
 
 
 def serve() -> None:

@@ -42,9 +42,9 @@ def test_every_runtime_is_timed_and_scored_alike(command, classifier, pictures):
 def test_the_other_peers_give_the_models_answers(command, classifier, pictures, peer, needs, rows):
     if not find_spec(needs):
         pytest.skip(f"needs {needs}")
-    out = command("bench", classifier, *BRIEFLY, "--calib", pictures, "--peers", peer, "--json").out
-    found = [(row["error"], row["agreement"]) for row in json.loads(out)["rows"]]
-    assert found == [(None, 1)] * (1 + rows)
+    out = command("bench", classifier, *BRIEFLY, "--data", pictures, "--peers", peer, "--json").out
+    found = [(x["error"], x["agreement"], x["accuracy"]["top1"]) for x in json.loads(out)["rows"]]
+    assert found == [(None, 1, 0.8)] * (1 + rows)
 
 
 def test_with_no_peer_and_no_data_it_says_so(command, classifier, monkeypatch):

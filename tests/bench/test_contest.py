@@ -18,6 +18,7 @@ from cugemm.bench import contest, entries, store
 from cugemm.bench.contest import compare
 from cugemm.bench.entries import Entry, Rules
 from cugemm.bench.process import Worker
+from cugemm.bench.report import Report, Row
 from cugemm.bench.runtimes import Setup, write_tensors
 from cugemm.bench.store import open_store
 from cugemm.bench.subject import open_subject
@@ -180,9 +181,9 @@ def test_on_a_gpu_the_peers_are_those_for_it(classifier, pictures, nvml_library,
 
 def test_the_table_ranks_models_by_their_least_gain():
     def report(batch, peer_ms):
-        rows = [contest.Row("ours", "cugemm", "INT8", "cpu", p50_ms=1)]
-        rows.append(contest.Row("theirs", "openvino", "float", "cpu", p50_ms=peer_ms))
-        return contest.Report({}, batch, 1, "", [], rows)
+        rows = [Row("ours", "cugemm", "INT8", "cpu", p50_ms=1)]
+        rows.append(Row("theirs", "openvino", "float", "cpu", p50_ms=peer_ms))
+        return Report({}, batch, 1, "", [], rows)
 
     results = {"a": [report(1, 2), report(16, 2)], "b": [report(1, 3), report(16, 1.5)]}
     assert speed_table.table(results).split("\n")[2:] == [

@@ -1,11 +1,34 @@
 """OpenVINO on the CPU. It runs float layers in bfloat16 where the CPU has that."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import openvino
 
-from cugemm.bench.runtimes import Call, Runner, Setup, Tensors, read_tensors
+from cugemm.bench.runtimes import Runner, Setup, Tensors, read_tensors
+
+
+class _Requests:
+    """One for each part. Tensors are set once, since passing them takes tens of microseconds."""
+
+    def __init__(self, model: openvino.CompiledModel, parts: Sequence[Tensors]) -> None:
+        self._parts = parts  # Requests share their memory, but do not keep it alive.
+        self._requests = [model.create_infer_request() for _ in parts]
+        for request, inputs in zip(self._requests, parts, strict=True):
+            for index, x in enumerate(inputs):
+                request.set_input_tensor(index, openvino.Tensor(x, shared_memory=True))
+        self._outputs = [[x.data for x in request.output_tensors] for request in self._requests]
+
+    def __call__(self) -> Sequence[Tensors]:
+        if len(self._requests) == 1:
+            self._requests[0].infer(share_outputs=True)
+        else:
+            for request in self._requests:
+                request.start_async()
+            for request in self._requests:
+                request.wait()
+        return self._outputs
 
 
 def load(setup: Setup) -> Runner:
@@ -16,25 +39,7 @@ def load(setup: Setup) -> Runner:
         "ENABLE_HYPER_THREADING": True,  # or it may use fewer threads than the others
     }
     model = openvino.Core().compile_model(setup.path, "CPU", settings)
-    requests = [model.create_infer_request() for _ in range(setup.parts)]
-    outputs = [[tensor.data for tensor in request.output_tensors] for request in requests]
-
-    def bind(parts: Sequence[Tensors]) -> Call:
-        """Inputs and outputs are shared, so a call copies nothing."""
-        tensors = [[openvino.Tensor(x, shared_memory=True) for x in inputs] for inputs in parts]
-
-        def call() -> Sequence[Tensors]:
-            if len(requests) == 1:
-                return [requests[0].infer(tensors[0], share_outputs=True).to_tuple()]
-            for request, inputs in zip(requests, tensors, strict=True):
-                request.start_async(inputs)
-            for request in requests:
-                request.wait()
-            return outputs
-
-        return call
-
-    return Runner(openvino.__version__.split("-")[0], bind)
+    return Runner(openvino.__version__.split("-")[0], partial(_Requests, model))
 
 
 def convert(source: Path, target: Path, calibration: Sequence[Path]) -> None:
