@@ -15,7 +15,7 @@ from cugemm.errors import (
 )
 
 if TYPE_CHECKING:
-    from cugemm.quantize.quantizer import quantize_onnx
+    from cugemm.quantize.api import quantize_onnx
     from cugemm.session import Session, load
     from cugemm.tasks.classify import Classification, Guess
     from cugemm.tasks.detect import Detection, Detections
@@ -47,7 +47,7 @@ _HOMES = {
     "Session": "cugemm.session",
     "as_rgb": "cugemm.tasks.pictures",
     "load": "cugemm.session",
-    "quantize_onnx": "cugemm.quantize.quantizer",
+    "quantize_onnx": "cugemm.quantize.api",
 }
 
 

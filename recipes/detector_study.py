@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from cugemm.bench.chart import bars
 from cugemm.bench.machine import processor
 from cugemm.compress.comparison import cpu_session, training_samples
-from cugemm.compress.costs import count_macs, count_parameters
+from cugemm.compress.costs import count_parameters
 from cugemm.compress.data import TrainingData, open_training_data
 from cugemm.compress.feed import choose_device
 from cugemm.compress.pruning import PruningWatcher, cut_and_recover, narrow, plan_steps
@@ -142,7 +142,7 @@ def text(study: Study, rows: Mapping[str, Row], kernel: str) -> str:
         return [
             name,
             f"{count_parameters(row.model) / 1e6:.2f}",
-            f"{count_macs(row.model) / 1e9:.2f}",
+            f"{row.model.macs / 1e9:.2f}",
             f"{row.model.files[0].stat().st_size / 1e6:.1f}",
             *("-" if each is None else f"{each:.3f}" for each in scores),
             f"{row.latency_ms:.1f}",

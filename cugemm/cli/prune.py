@@ -1,6 +1,7 @@
 """`cugemm prune`."""
 
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from cugemm.cli.options import PATH, preprocessing_options
 from cugemm.cli.scores import score_rows
 from cugemm.cli.terminal import notice, say, say_table
 from cugemm.compress import comparison
-from cugemm.compress.costs import count_macs, count_parameters
+from cugemm.compress.costs import count_parameters
 from cugemm.compress.data import TrainingData
 from cugemm.compress.pruning import PruningWatcher, check_prunable, remove_checkpoints
 from cugemm.compress.pruning import prune as prune_model
@@ -53,7 +54,7 @@ def _check_data(
 
 
 def _cost_rows(models: list[Model], seconds: dict[str, list[float]]) -> Iterator[list[str]]:
-    for label, count in (("Parameters", count_parameters), ("MACs", count_macs)):
+    for label, count in (("Parameters", count_parameters), ("MACs", attrgetter("macs"))):
         before, after = map(count, models)
         yield [label, f"{before:,}", f"{after:,}", f"{after / before - 1:+.1%}"]
     for kernel, (slow, fast) in seconds.items():

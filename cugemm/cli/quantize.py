@@ -9,8 +9,8 @@ from cugemm.cli.options import PATH, imgsz_option, preprocessing_options
 from cugemm.cli.outputs import Inputs, writing
 from cugemm.cli.terminal import say
 from cugemm.errors import InputError, ModelError
+from cugemm.quantize.api import quantize_onnx
 from cugemm.quantize.grids import METHODS
-from cugemm.quantize.quantizer import quantize_onnx
 
 
 @click.command(short_help="Turn a float ONNX model into an INT8 one.")

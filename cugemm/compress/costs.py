@@ -55,8 +55,3 @@ class Costs:
 def count_parameters(model: Model) -> int:
     """The weights and biases of all convolutions and matrix products, with BatchNorm folded."""
     return sum(conv.weights.size + conv.bias.size for conv in _convs(model))
-
-
-def count_macs(model: Model) -> int:
-    shapes = model.tensor_shapes
-    return sum(conv.weights.size * math.prod(shapes[conv.output][1:]) for conv in _convs(model))

@@ -153,6 +153,13 @@ class Model:
         """The shape of every tensor, at the inputs' size."""
         return layers.shapes_of(self.network, {port.name: port.shape for port in self.inputs})
 
+    @property
+    def macs(self) -> int:
+        """The multiply-adds of all convolutions and products with weights, for one sample."""
+        shapes = self.tensor_shapes
+        convs = (layer for layer in self.network.layers if isinstance(layer, layers.Conv))
+        return sum(conv.weights.size * math.prod(shapes[conv.output][1:]) for conv in convs)
+
     def shapes(self, input_shapes: Sequence[Sequence[int]]) -> dict[str, Shape]:
         """The shape of every tensor, given one per-sample shape for each input."""
         given = self._checked(input_shapes)

@@ -28,6 +28,7 @@ from cugemm.runtime.lowering.draft import SILU_ERROR
 # For each look at the gradients: the multiply-adds of its forward passes, and its fewest samples.
 _SURVEY = (3e10, 8)
 _CLIPPING_TRIALS = (2e10, 8)
+_MOST_PROBES = 128  # of either; only a tiny model could afford more
 # The trials see few of the rare peaks, so the harm of clipping counts this many times.
 _CLIPPING_CAUTION = 3.0
 _MOST_SILU_ROOM = 32  # which leaves 11 bits
@@ -140,7 +141,7 @@ def _equalize(
     if terms.takes_pictures:
         _widen_to_pixels(passes.model, found)
     network = centred(passes.model.network, found)
-    surveyed = passes.affordable(list(found.focuses), *_SURVEY)
+    surveyed = passes.affordable(list(found.focuses), *_SURVEY, _MOST_PROBES)
     sensitivity = measure_sensitivity(passes, network, found, surveyed, {})
     gains, allowed, wide_gains = choose_gains(network, found, sensitivity, terms)
     found.ranges.update(allowed)
@@ -168,7 +169,7 @@ def analyse(passes: Passes, found: Calibration, options: Options) -> Analysis:
         for layer in group.writers
     }
     if peaks:
-        tried = passes.affordable(indices, *_CLIPPING_TRIALS)
+        tried = passes.affordable(indices, *_CLIPPING_TRIALS, _MOST_PROBES)
         trials = measure_sensitivity(passes, network, found, tried, peaks)
         sensitivity = {name: each.pooled(sensitivity[name]) for name, each in trials.items()}
     counts = histograms(passes, network, indices, peaks) if peaks and by_histogram else {}

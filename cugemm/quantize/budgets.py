@@ -17,9 +17,12 @@ from cugemm.session import Session
 from cugemm.tasks.evaluation import evaluate
 from cugemm.tasks.labelled import Labelled
 
-_TRIALS = (1e11, 12)  # the multiply-adds of each measurement of drift, and its fewest samples
+_TRIALS = (1e11, 24)  # the multiply-adds of each measurement of drift, and its fewest samples
 # For a margin, aim at this squared drift while that costs only this share of promoting everything.
 _AIM, _CHEAP_SHARE = 0.5, 0.02
+# A sensor's windows lie near a tie for minutes on end, so there the aim is lower. It is pursued
+# for up to this many multiply-adds, which take under a microsecond.
+_SERIES_AIM, _FREE_PRICE = 0.05, 2e5
 # If it costs this share, the weights may have used up the budget. Activations then get this much
 # of it on top, and this times the weights' drift.
 _DEAR_SHARE, _LEFT_OVER, _OVERRUN = 0.25, 0.5, 1.1
@@ -61,8 +64,11 @@ def by_drift(
     if chosen.price > _DEAR_SHARE * whole_price:
         limit = max(1, _LEFT_OVER + _OVERRUN * squared_drift(offers[-1].groups))
         chosen = within(limit, offers[: offers.index(chosen) + 1])
-    elif cheap := [x for x in offers if chosen.price <= x.price <= _CHEAP_SHARE * whole_price]:
-        chosen = min(chosen, within(_AIM, cheap), key=lambda offer: squared_drift(offer.groups))
+    aim, spare = _AIM, _CHEAP_SHARE * whole_price
+    if passes.model.task == "series":
+        aim, spare = _SERIES_AIM, max(spare, _FREE_PRICE)
+    if cheap := [offer for offer in offers if chosen.price <= offer.price <= spare]:
+        chosen = min(chosen, within(aim, cheap), key=lambda offer: squared_drift(offer.groups))
     promoted = chosen.groups
     line = f"The answers drift by {squared_drift(promoted) ** 0.5:.0%} of the budget"
     if promoted:

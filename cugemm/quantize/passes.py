@@ -12,7 +12,6 @@ from typing import TypeVar
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from cugemm.graph import layers
 from cugemm.graph.layers import Shape
 from cugemm.graph.model import Model
 from cugemm.quantize.progress import Progress
@@ -27,7 +26,7 @@ _VALUE_WORK, _LAYER_WORK = 100, 4_000_000
 
 
 @contextmanager
-def one_sample_per_core(model: Model) -> Iterator[tuple[ThreadPoolExecutor, int]]:
+def _one_sample_per_core(model: Model) -> Iterator[tuple[ThreadPoolExecutor, int]]:
     """Workers for the cores that BLAS would use, and their number.
 
     Unlike BLAS's own threads they also share the work between matrix products, leave the order of
@@ -51,13 +50,13 @@ class Passes:
     def shapes(self) -> dict[str, Shape]:
         return self.model.tensor_shapes
 
-    def affordable(self, indices: Sequence[int], work: float, fewest: int) -> list[int]:
+    def affordable(
+        self, indices: Sequence[int], work: float, fewest: int, most: float = math.inf
+    ) -> list[int]:
         """An even share of `indices`: as many float passes as take `work` multiply-adds."""
         each = sum(_VALUE_WORK * math.prod(shape) + _LAYER_WORK for shape in self.shapes.values())
-        for layer in self.model.network.layers:
-            if isinstance(layer, layers.Conv):
-                each += layer.weights.size * math.prod(self.shapes[layer.output][1:])
-        return [indices[at] for at in evenly_spread(len(indices), max(fewest, int(work / each)))]
+        count = max(fewest, int(min(work / (each + self.model.macs), most)))
+        return [indices[at] for at in evenly_spread(len(indices), count)]
 
     def run(
         self, label: str, indices: Sequence[int], work: Callable[[int, Sample], Result]
@@ -73,7 +72,7 @@ class Passes:
                 return work(position, sample)
 
         advance = self.progress.stage(label, len(indices))
-        with one_sample_per_core(self.model) as (executor, workers):
+        with _one_sample_per_core(self.model) as (executor, workers):
             pending: deque[Future[Result | UnreadablePictureError]] = deque()
             for position, index in enumerate(indices):
                 ahead = range(position + len(pending), min(position + workers + 1, len(indices)))

@@ -1,7 +1,5 @@
 """Whether a quantized model can be trusted: the saved file against float, on samples held out."""
 
-import math
-import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from cugemm.errors import InputError
-from cugemm.graph import layers
 from cugemm.graph.model import Model
 from cugemm.quantize.options import FLOAT_KERNEL, INT8_KERNEL
 from cugemm.session import Session
@@ -46,7 +43,7 @@ class Verdict:
     unseen: tuple[int, ...]  # the classes that never appeared in calibration
     float_bytes: int
     int8_bytes: int
-    float_ms: float
+    float_ms: float  # the quickest run, which others disturbed least
     int8_ms: float
     kernel: str
 
@@ -145,14 +142,10 @@ def _size(size_bytes: int) -> str:
 
 def affordable_samples(model: Model) -> int:
     """How many samples can go through the float model in a few seconds, and be kept."""
-    shapes = model.tensor_shapes
-    macs = sum(
-        layer.weights.size * math.prod(shapes[layer.output][1:])
-        for layer in model.network.layers
-        if isinstance(layer, layers.Conv)
-    )
     kept = 1 if model.has_classes else sum(port.size for port in model.outputs)
-    count = min(int(_BUDGET_MACS // max(macs, 1)), _BUDGET_OUTPUT_VALUES // kept, _MOST_SAMPLES)
+    count = min(
+        int(_BUDGET_MACS // max(model.macs, 1)), _BUDGET_OUTPUT_VALUES // kept, _MOST_SAMPLES
+    )
     return max(count, _FEWEST_SAMPLES)
 
 
@@ -213,7 +206,7 @@ def judge(
         unseen=tuple(unseen or ()),
         float_bytes=sum(file.stat().st_size for file in float_model.files),
         int8_bytes=size_bytes,
-        float_ms=statistics.median_low(times_ms[0]),
-        int8_ms=statistics.median_low(times_ms[1]),
+        float_ms=min(times_ms[0]),
+        int8_ms=min(times_ms[1]),
         kernel=int8_session.kernel,
     )

@@ -9,7 +9,7 @@ import pytest
 from onnx import numpy_helper
 
 from cugemm.compress.channels import couple
-from cugemm.compress.costs import Costs, count_macs, count_parameters
+from cugemm.compress.costs import Costs, count_parameters
 from cugemm.compress.data import open_training_data
 from cugemm.compress.pruning import narrow, plan_steps, prune
 from cugemm.graph import layers
@@ -159,7 +159,7 @@ def test_a_detector_is_cut_in_tenths_and_keeps_its_head(tmp_path):
     assert np.mean([width % 16 == 0 for width in steps[-1].values()]) > 0.95
     pruned = load_model(saved(to_onnx(narrow(model, steps[-1])), tmp_path))
     assert (pruned.task, pruned.outputs) == ("detect", model.outputs)
-    assert count_macs(pruned) < 0.75 * count_macs(model)
+    assert pruned.macs < 0.75 * model.macs
     coupling = couple(model.network, model.tensor_shapes)
     lost = np.array([len(units) - steps[-1][name] for name, units in coupling.groups.items()])
     assert Costs(model, coupling).parameters(lost) == count_parameters(pruned)
