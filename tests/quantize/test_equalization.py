@@ -126,3 +126,15 @@ def test_gains_leave_any_float_graphs_results_alone(first_seed, monkeypatch, tmp
         assert_close(*([values[name] for name in network.results] for values in (after, before)))
         gained += sum(getattr(layer, "gain", None) is not None for layer in network.layers)
     assert gained >= 10
+
+
+def test_gains_for_16_bits_refine_the_small_weights_of_loud_channels(monkeypatch, tmp_path):
+    monkeypatch.setattr(equalization, "_best_recipe", lambda *_: None)  # no gains for 8 bits
+    loudness = np.where(np.arange(16) < 8, 1, 0.05)[:, None]
+    seen, unseen = np.split(np.float32(normal(64, 16, LENGTH) * loudness), 2)
+    steps = ("Conv", np.eye(16)[..., None]), ("Conv", filters(16, 16) / loudness)
+    model = chain(tmp_path, *steps)
+    rules = config(tmp_path, (".*", "int16"))
+    refined = relative_error(model, quantized(model, seen, config=rules), unseen)
+    monkeypatch.setattr(equalization, "_BALANCING_STEPS", 0)
+    assert refined < 0.4 * relative_error(model, quantized(model, seen, config=rules), unseen)

@@ -63,6 +63,17 @@ def test_a_sturdy_model_stays_at_8_bits(tmp_path):
     }
 
 
+def test_a_sensor_model_keeps_its_near_ties_where_that_is_free(tmp_path):
+    """8 bits would be within the budget that the easy windows set."""
+    labels = np.arange(96) % 3
+    leads = np.eye(3)[labels][..., None] + np.zeros(8)
+    easy = np.float32(np.linspace(2, 20, 96)[:, None, None] * leads + normal(96, 3, 1) / 4)
+    ties = np.float32(1 + 0.01 * leads + normal(96, 1, 1) / 4)
+    model = channel_classifier(tmp_path / "model.onnx", (3, 8))
+    with cugemm.load(quantized(model, easy), "cpu-int8") as session:
+        np.testing.assert_array_equal(session.run(ties)[0].argmax(axis=1), labels)
+
+
 def test_a_broken_model_is_kept_and_ends_the_command_with_an_error(fragile, command, tmp_path):
     np.save("x.npy", SEEN)
     arguments = ("quantize", fragile, "--calib", "x.npy", "-o", "out.onnx")

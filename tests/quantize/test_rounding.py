@@ -77,7 +77,7 @@ def test_evenly_spread_values_are_not_clipped(generator, method):
 @pytest.mark.parametrize("peaks_matter", [False, True])
 def test_mix_clips_by_the_effect_on_the_output(peaks_matter, tmp_path):
     """Both models round the same long-tailed tensor. One then saturates, so peaks are nothing."""
-    x = normal(256, 2, LENGTH)
+    x = normal(128, 2, LENGTH)
     identity = ("Conv", np.eye(2)[..., None])
     ending = ("Relu",) if peaks_matter else ("Clip", 0, 1)
     model = chain(tmp_path, identity, ("Exp",), identity, ending, identity)
