@@ -120,6 +120,7 @@ class AfterRelu(CaseBuilder):
     [
         ConvShape((7, 7), 256, 208, (3, 3)),
         ConvShape((13, 9), 176, 112, (3, 5), (2, 1), (2, 1), padding=(3, 6)),
+        ConvShape((6, 14), 384, 256, (2, 3), dilation=(2, 9)),
         ConvShape((45, 23), 144, 128, (3, 3), (2, 1), (3, 1), padding=(9, 1)),  # in three bands
     ],
 )
@@ -150,6 +151,16 @@ def test_pixels_that_lie_a_multiple_of_256_bytes_apart(backend, source, residual
 def test_winograd_blocks_for_large_weights(backend):
     case = selftest.conv_case(ConvShape((23, 26), 176, 176, (3, 3)), "random")
     assert selftest.mismatch(backend, case) is None
+
+
+@pytest.mark.parametrize("dilation", [(2, 2), (1, 3), (5, 2)])
+def test_dilated_winograd(backend, dilation):
+    shape = ConvShape((37, 47), 32, 16, (3, 3), dilation=dilation)
+    case = selftest.conv_case(shape, "random")
+    assert selftest.mismatch(backend, case) is None
+    if backend.name not in ("neon-int8", "scalar-int8"):
+        timings = backend.compile(case.plan).profile(case.inputs, 1).timings
+        assert any("winograd" in timing.kernel for timing in timings)
 
 
 @pytest.mark.parametrize("size", [(5, 6), (40, 27)])

@@ -5,7 +5,7 @@ four such lines is interleaved in registers, for one dot product.
 
 The stage lists the inputs that are not zero, pixel after pixel, each padded to whole groups. An
 entry is the offset of its line as if the kernel began at column 0. So the list for one row of a
-window is a single run, wherever the window is.
+window is a single run, wherever the window is. In a dilated window each tap is a run.
 """
 
 from typing import Any
@@ -133,28 +133,30 @@ def _list_inputs(step: Any, top: int, bottom: int, starts: int) -> None:
 
 
 @inlined
-def _source_row(step: Any, y: int, tap: int) -> int:
-    return y * step.stride_y - step.pad_top + tap * step.dilation_y
+def _source_row(step: Any, y: int, kernel_row: int) -> int:
+    return y * step.stride_y - step.pad_top + kernel_row * step.dilation_y
 
 
 @kernel
-def _add_kernel_row(
+def _add_run(
     step: Any, first: int, end: int, tap: int, weights: int, starts: int, totals: int
 ) -> None:
-    """`totals` is int32 [the band's pixels, a line's channels]."""
+    """A run is `block_width` taps of one row. `totals` is int32 [pixels, a line's channels]."""
+    kernel_row, kernel_column = divmod(tap, step.kernel_width)
+    first_left = kernel_column * step.dilation_x - step.pad_left
     width, column_bytes = step.source_width, 64 * step.source_channels
     offsets, values = starts + step.offsets_offset, starts + step.values_offset
     ahead, last_ahead = weights + step.depth, weights + 2 * step.depth
     top = max(_source_row(step, first, 0), 0)
     for y in range(first, end):
-        row = _source_row(step, y, tap)
+        row = _source_row(step, y, kernel_row)
         if not 0 <= row < step.source_height:
             continue
         row_starts = starts + 4 * (row - top) * width
         for x in range(step.target_width):
-            left = x * step.stride_x - step.pad_left
+            left = x * step.stride_x + first_left
             entry = load(int32, row_starts + 4 * min(max(left, 0), width))
-            right = min(max(left + step.kernel_width, 0), width)
+            right = min(max(left + step.block_width, 0), width)
             stop = load(int32, row_starts + 4 * right)
             at = totals + 4 * LINE_CHANNELS * ((y - first) * step.target_width + x)
             sums, lines = load(_TOTALS, at), weights - left * column_bytes
@@ -177,8 +179,9 @@ def convolve(step: Any, first: int, end: int, scratch: int) -> None:
         _list_inputs(step, max(_source_row(step, first, 0), 0), bottom, starts)
     for pixel in range(pixels):
         store(totals + 4 * LINE_CHANNELS * pixel, load(_TOTALS, step.table + 4 * part.channel))
-    for tap in range(step.kernel_height):
-        _add_kernel_row(step, first, end, tap, part.weights + tap * step.depth, starts, totals)
+    for run in range(step.kernel_height * step.kernel_width // step.block_width):
+        weights = part.weights + run * step.depth
+        _add_run(step, first, end, run * step.block_width, weights, starts, totals)
     sums = scratch + SUMS_OFFSET
     for channel in range(0, part.channels, 16):
         for pixel in range(pixels):

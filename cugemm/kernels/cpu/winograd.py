@@ -97,33 +97,40 @@ def _transform_input(kind: Any, patch: int, channel: int, target: int, stride: i
 def _locate_patch(step: Any, top: int, left: int, patch: int) -> None:
     """Pixels outside the source all point at one that holds the padding."""
     width, stride = step.source_width, step.source_stride
-    columns, padding = lane_numbers(_ADDRESSES) + left, splat(_ADDRESSES, step.pad_pixel)
+    columns = lane_numbers(_ADDRESSES) * step.dilation_x + left
+    padding, down = splat(_ADDRESSES, step.pad_pixel), step.dilation_y
     addresses = columns * stride + (step.source + top * width * stride)
     for row in range(6):
         inside = if_greater(0, columns, padding, if_greater(width, columns, addresses, padding))
-        store(patch + 64 * row, inside if 0 <= top + row < step.source_height else padding)
-        addresses = addresses + width * stride
+        store(patch + 64 * row, inside if 0 <= top + row * down < step.source_height else padding)
+        addresses = addresses + down * width * stride
 
 
 @inlined
 def _number_pixels(step: Any, y: int, x: int, pixels: int) -> None:
     height, width, places = step.target_height, step.target_width, lane_numbers(INTEGERS)
-    rows, columns = (places >> 2) + y, (places & 3) + x
+    rows, columns = (places >> 2) * step.dilation_y + y, (places & 3) * step.dilation_x + x
     numbers = if_greater(width, columns, rows * width + columns, -1)
     store(pixels, if_greater(height, rows, numbers, -1))
+
+
+@inlined
+def _tile_start(index: int, dilation: int) -> int:
+    """A tile's outputs lie `dilation` apart, so that many tiles interleave."""
+    return 4 * index - 3 * (index % dilation if dilation > 1 else 0)
 
 
 @kernel
 def _stage(step: Any, first: int, count: int, scratch: int) -> None:
     patches = scratch + SUMS_OFFSET
-    y, x = divmod(4 * first, (step.target_width + 3) & ~3)
-    y *= 4
+    row, column = divmod(first, step.blocks_across)
     for tile in range(count):
+        y, x = _tile_start(row, step.dilation_y), _tile_start(column, step.dilation_x)
         _number_pixels(step, y, x, scratch + PIXELS_OFFSET + 64 * tile)
         _locate_patch(step, y - step.pad_top, x - step.pad_left, patches + 384 * tile)
-        x += 4
-        if x >= step.target_width:
-            y, x = y + 4, 0
+        column += 1
+        if column == step.blocks_across:
+            row, column = row + 1, 0
 
     channels, tile_bytes = step.source_channels, _staged_tile_bytes(step)
     whole = channels & -(2 * _LANES)

@@ -21,6 +21,10 @@ def _band_rows(step: Conv) -> int:
     return min(MAX_SPARSE_PIXELS // step.target.width, step.target.height)
 
 
+def _run_taps(step: Conv) -> int:
+    return step.kernel[1] if step.dilation[1] == 1 else 1
+
+
 def _listed_pixels(step: Conv, target_rows: int) -> int:
     reach = (step.kernel[0] - 1) * step.dilation[0] + 1
     return min((target_rows - 1) * step.stride[0] + reach, step.source.height) * step.source.width
@@ -31,7 +35,7 @@ def highest_density(step: Conv, isa: InstructionSet, lanes: int, dense_cycles: f
     source = step.source
     if (
         not isa.sparse_cycles
-        or (source.dtype, step.pad_value, step.dilation[1]) != (UINT8, 0, 1)
+        or (source.dtype, step.pad_value) != (UINT8, 0)
         or source.is_thin
         or step.target.width > MAX_SPARSE_PIXELS
         or step.macs < _LEAST_MACS
@@ -41,9 +45,9 @@ def highest_density(step: Conv, isa: InstructionSet, lanes: int, dense_cycles: f
     bands, lines = divide_up(step.target.height, rows), divide_up(len(step.weights), LINE_CHANNELS)
     # These count one thread: it takes whole lines, and makes the list of each band that it enters.
     totals = divide_up(bands * lines, lanes) * step.target.pixels / bands
-    runs = totals * step.kernel[0]
+    taps = totals * step.kernel[0] * step.kernel[1]
+    runs, group_cycles = taps / _run_taps(step), taps * isa.sparse_cycles
     values = divide_up(bands, lanes) * _listed_pixels(step, rows) * source.channels
-    group_cycles = runs * step.kernel[1] * isa.sparse_cycles
     overhead = totals * _TOTAL_CYCLES + runs * _RUN_CYCLES + values * _VALUE_CYCLES
     when_empty = overhead + group_cycles / 2
     more_when_full = values * _ENTRY_CYCLES + group_cycles * source.channels / 4
@@ -71,7 +75,8 @@ def encode_sparse(step: Conv, isa: InstructionSet, dense: Encoded, density: floa
     entries = (1 + isa.may_saturate) * listed * source.channels + 8
     offsets_offset = round_up(4 * (listed + 1), 64)
     sparse.set(
-        depth=lines[0].nbytes // step.kernel[0],
+        block_width=_run_taps(step),
+        depth=_run_taps(step) * source.channels * LINE_CHANNELS,
         table=sparse.keep(np.pad(step.epilogue.sum_offset, (0, LINE_CHANNELS))),
         columns=sparse.keep(64 * set_bits.astype(np.int32)),
         offsets_offset=offsets_offset,

@@ -5,7 +5,7 @@ import numpy as np
 from cugemm.kernels.cpu import weights as analysis
 from cugemm.kernels.cpu.isa import TILE_ROWS, InstructionSet
 from cugemm.kernels.cpu.parameters import CACHE_LINE_BYTES, MAX_BLOCK_TILES, WINOGRAD_PLANE_BYTES
-from cugemm.plan import FLOAT32, Conv, divide_up, round_up
+from cugemm.plan import FLOAT32, Conv, round_up
 from cugemm.runtime.cpu.encoded import Encoded
 from cugemm.runtime.cpu.gemm import cut_for_tiles, direct_cycles
 
@@ -20,7 +20,7 @@ _SPEEDUP = 1.4, 3.2  # where bytes are multiplied twice as fast as words, and el
 def suits_winograd(step: Conv, isa: InstructionSet) -> bool:
     return (
         bool(isa.word_dot)
-        and (step.kernel, step.stride, step.dilation) == ((3, 3), (1, 1), (1, 1))
+        and (step.kernel, step.stride) == ((3, 3), (1, 1))
         and not step.source.is_thin
         and step.source.dtype != FLOAT32
         and _LEAST_GAIN * winograd_cycles(step, isa) < direct_cycles(step, isa)
@@ -36,8 +36,13 @@ def winograd_cycles(step: Conv, isa: InstructionSet) -> float:
     return max(fetching, made_share * direct_cycles(step, isa) / _SPEEDUP[isa.may_saturate])
 
 
+def _tiles_along(step: Conv, axis: int) -> int:
+    whole, rest = divmod(step.target.shape[axis], 4 * step.dilation[axis])
+    return whole * step.dilation[axis] + min(rest, step.dilation[axis])
+
+
 def _tiles(step: Conv) -> int:
-    return divide_up(step.target.height, 4) * divide_up(step.target.width, 4)
+    return _tiles_along(step, 0) * _tiles_along(step, 1)
 
 
 def encode_winograd(encoded: Encoded, step: Conv, isa: InstructionSet) -> None:
@@ -56,7 +61,7 @@ def encode_winograd(encoded: Encoded, step: Conv, isa: InstructionSet) -> None:
     parts["word_weights"] = transformed.ctypes.data + parts["channel"] * channels * 72
 
     offsets_then_zeros = np.pad(step.epilogue.sum_offset, (0, isa.tile_channels))
-    encoded.set(table=encoded.keep(offsets_then_zeros))
+    encoded.set(table=encoded.keep(offsets_then_zeros), blocks_across=_tiles_along(step, 1))
     encoded.set(pad_pixel=encoded.keep(np.full(channels, step.pad_value, np.uint8)))
     widest = int(parts["channels"].max())
     tile_bytes = 72 * channels + CACHE_LINE_BYTES + widest // 16 * WINOGRAD_PLANE_BYTES
