@@ -29,6 +29,13 @@ def _in_order(records: Mapping[Step, list[Encoded]]) -> list[Encoded]:
     return [each for step in records.values() for each in step]
 
 
+def _data_address(array: np.ndarray) -> int:
+    """`array.ctypes` takes a microsecond, which is much of a tiny model's time."""
+    if array.flags.writeable:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    return array.ctypes.data
+
+
 class CpuProgram(Program):
     @in_huge_pages()
     def __init__(self, plan: Plan, isa: InstructionSet, crew: Crew) -> None:
@@ -149,7 +156,7 @@ class CpuProgram(Program):
         outputs = [np.empty((batch, *port.shape), np.float32) for port in self._plan.outputs]
         with workspace.lock:
             for index, array in enumerate((*inputs, *outputs)):
-                workspace.ports.addresses[index] = array.ctypes.data
+                workspace.ports.addresses[index] = _data_address(array)
             if batch > 1 and workspace is self._shared:
                 batch = self._run_apart(batch)
             if batch:
