@@ -16,6 +16,7 @@ Promoted = frozenset[Group]
 _VALUE_PRICE, _WINOGRAD_SHARE = 30, 0.6
 _FLOAT_FACTOR = 5
 _PRICE_STEP = 1.02  # sets that differ by less in price count as one
+_SAME_PRICE = 1.05  # a set is not worth a try if a far better one costs under this many times more
 _DRIFT_STEP = 0.8  # each set that is tried leaves at most this much of the last one's drift
 _NEGLIGIBLE = 0.02  # of a budget's squared drift, or of the whole if that is less
 
@@ -69,6 +70,8 @@ def choices(singles: Sequence[Offer]) -> list[Offer]:
         # The last set before a leap in price is worth a try, though it adds less.
         enough = _DRIFT_STEP if dearer.price < 1.5 * offer.price else _DRIFT_STEP**0.25
         if left > _NEGLIGIBLE * min(total, 1) and remaining <= enough * left:
+            if offer.price < _SAME_PRICE * kept[-1].price:
+                kept.pop()
             kept.append(offer)
             left = remaining
     groups = _NOTHING.groups.union(*(offer.groups for offer in singles))

@@ -122,7 +122,11 @@ def with_corrected_bias(
     # What clipping takes from a few peaks must not be given back to all other values.
     ends = (np.array([-0.5, source.top + 0.5]) - source.zero_point) * source.scale
     kept = patches.clip(*ends.astype(np.float32))
-    shift = mean_sums(exact, kept) - mean_sums(rounded, numpy_functions.rounded(patches, source))
+    stored = numpy_functions.rounded(patches, source)
+    if exact.is_depthwise:
+        # It keeps few patches, whose chance would become a bias. All its taps see the same map.
+        stored = kept + (stored - kept).mean(axis=(0, 2), keepdims=True)
+    shift = mean_sums(exact, kept) - mean_sums(rounded, stored)
     return replace(rounded, bias=(exact.bias + shift).astype(np.float32))
 
 
