@@ -5,7 +5,22 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cugemm.plan import FLOAT32, UINT8, UINT16, Activation, Buffer, Conv, Emit, Ingest, Plan, Port
+from cugemm.plan import (
+    FLOAT32,
+    UINT8,
+    UINT16,
+    Activation,
+    Buffer,
+    Conv,
+    Elementwise,
+    Emit,
+    Ingest,
+    Instruction,
+    Operation,
+    Plan,
+    Port,
+    Strided,
+)
 from cugemm.runtime import selftest
 from cugemm.runtime.program import Detect, Pictures
 from cugemm.runtime.reference import ReferenceProgram
@@ -232,6 +247,25 @@ def test_random_shallow_convolutions(backend):
         ending = Ending(target=(UINT8, UINT16, FLOAT32)[seed // 8], residual=dtype)
         builder.dense(shape, builder.source(size, shape.channels, dtype), ending)
         assert selftest.mismatch(backend, builder.finish(str(shape))) is None
+
+
+def test_random_transposing_formulas(backend):
+    random = np.random.default_rng(7)
+    for _ in range(20):
+        shape = tuple(random.choice([2, 5, 16, 21, 40, 70], 3).tolist())
+        given, shown = Port("input", shape), Port("output", shape)
+
+        def strided(port, shape=shape):
+            order = random.permutation(3)
+            laid_out = np.empty(np.take(shape, order), np.uint8).transpose(np.argsort(order))
+            return Strided(port, 0, laid_out.strides)
+
+        formula = (Instruction(Operation.MULTIPLY, (0, 2)), Instruction(Operation.SUBTRACT, (1, 3)))
+        operands = (strided(given), strided(given))
+        step = Elementwise("turn", shape, operands, strided(shown), (3.0,), formula)
+        plan, inputs = Plan((given,), (shown,), (step,)), [random.random((2, *shape), np.float32)]
+        (want,), (got,) = (p.run(inputs) for p in (ReferenceProgram(plan), backend.compile(plan)))
+        assert got.tobytes() == want.tobytes()
 
 
 def assert_same_pictures(program, plan, request, pictures):

@@ -60,10 +60,12 @@ TENSOR = _record("offset size strides")
 # The 16 bytes at `offset` in a source pixel, shuffled by `indices`.
 PIECE = np.dtype([("indices", "u1", 16), ("offset", "i4"), ("is_last", "i4")])
 
-# Of an Elementwise. The others say where the values lie in the stage, in bytes.
-INSTRUCTION = _record("operation result a b c", floats="constant")
-CONSTANT, QUANTIZE = -1, -2  # operations beside the plan's
-TILE_ELEMENTS = 256
+# Of an Elementwise. Its places are offsets in bytes: into the stage, or if negative into its
+# constants. IN_REGISTERS is the last instruction's value, or a result that only the next one needs.
+INSTRUCTION = _record("operation result a b c zero_point")
+IN_REGISTERS = -1
+QUANTIZE = -1  # an operation beside the plan's
+TILE_ELEMENTS = 512
 
 # What a picture adds. Rows from `tail_row` on are read from `tail`, a copy that may be overread.
 # `top` to `columns` are those of a Letterbox, and a `table` of 0 leaves the pixels as they are.

@@ -11,7 +11,7 @@ from cugemm.kernels.cpu.arithmetic import exp, exp_negative, log, round_steps, s
 from cugemm.kernels.cpu.isa import TILE_ROWS
 from cugemm.kernels.cpu.memory import copy, load, load_first, record_at, store, store_first
 from cugemm.kernels.cpu.parameters import (
-    CONSTANT,
+    IN_REGISTERS,
     QUANTIZE,
     STAGE_OFFSET,
     SUMS_OFFSET,
@@ -143,24 +143,31 @@ def _transfer(
 
 
 @inlined
-def _compute(operation: int, a: Any, b: int, c: int, constant: float) -> Any:
-    """`b` and `c` are addresses, so that only the operations that need them load them."""
-    if operation == Operation.ADD:
-        return a + load(FLOAT_RUN, b)
-    if operation == Operation.SUBTRACT:
-        return a - load(FLOAT_RUN, b)
-    if operation == Operation.MULTIPLY:
-        return a * load(FLOAT_RUN, b)
-    if operation == Operation.DIVIDE:
-        return a / load(FLOAT_RUN, b)
-    if operation == Operation.MINIMUM:
-        return minimum(a, load(FLOAT_RUN, b))
-    if operation == Operation.MAXIMUM:
-        return maximum(a, load(FLOAT_RUN, b))
+def _operand(place: int, values: int, constants: int, previous: Any) -> Any:
+    if place >= 0:
+        return load(FLOAT_RUN, values + place)
+    return previous if place == IN_REGISTERS else splat(FLOAT_RUN, load(float32, constants - place))
+
+
+@inlined
+def _compute(each: Any, *sources: Any) -> Any:
+    operation, a = each.operation, _operand(each.a, *sources)
     if operation == Operation.FMA:
-        return fma(a, load(FLOAT_RUN, b), load(FLOAT_RUN, c))
+        return fma(a, _operand(each.b, *sources), _operand(each.c, *sources))
+    if operation == Operation.MULTIPLY:
+        return a * _operand(each.b, *sources)
+    if operation == Operation.ADD:
+        return a + _operand(each.b, *sources)
+    if operation == Operation.SUBTRACT:
+        return a - _operand(each.b, *sources)
+    if operation == Operation.DIVIDE:
+        return a / _operand(each.b, *sources)
+    if operation == Operation.MINIMUM:
+        return minimum(a, _operand(each.b, *sources))
+    if operation == Operation.MAXIMUM:
+        return maximum(a, _operand(each.b, *sources))
     if operation == Operation.SELECT:
-        return if_greater(a, 0, load(FLOAT_RUN, b), load(FLOAT_RUN, c))
+        return if_greater(a, 0, _operand(each.b, *sources), _operand(each.c, *sources))
     if operation == Operation.SQRT:
         return square_root(a)
     if operation == Operation.ROUND:
@@ -170,30 +177,29 @@ def _compute(operation: int, a: Any, b: int, c: int, constant: float) -> Any:
     if operation == Operation.LOG:
         return log(a)
     if operation == QUANTIZE:
-        zero_point = splat(INTEGER_RUN, int32(constant))
+        zero_point = splat(INTEGER_RUN, int32(each.zero_point))
         return reinterpret(round_steps(maximum(a, _MINUS_INFINITY), zero_point, 255), float32)
-    if operation == CONSTANT:
-        return splat(FLOAT_RUN, constant)
     return sigmoid(a)
 
 
 @kernel
-def _run_formula(step: Any, values: int, size_bytes: int, has_constants: bool) -> int:
-    """Returns where its result is."""
-    result = values + (step.operands - 1) * _TILE_BYTES
-    for number in range(step.instructions):
-        each = record_at(_INSTRUCTION, step.table + number * _INSTRUCTION_BYTES)
-        operation, constant, result = each.operation, each.constant, values + each.result
-        a, b, c = values + each.a, values + each.b, values + each.c
-        filled_bytes = 0 if has_constants else _TILE_BYTES
-        for k in range(0, filled_bytes if operation == CONSTANT else size_bytes, 64 * RUN_PIXELS):
-            store(result + k, _compute(operation, load(FLOAT_RUN, a + k), b + k, c + k, constant))
-    return result
+def _run_formula(step: Any, tile: int, size_bytes: int) -> None:
+    """An instruction does a run, so choosing it costs little. The result replaces operand 0."""
+    first, constants = step.table, step.weights
+    last = first + step.instructions * _INSTRUCTION_BYTES
+    for values in range(tile, tile + size_bytes, 64 * RUN_PIXELS):
+        value, at = splat(FLOAT_RUN, 0), first
+        while at != last:
+            each = record_at(_INSTRUCTION, at)
+            value = _compute(each, values, constants, value)
+            if each.result != IN_REGISTERS:
+                store(values + each.result, value)
+            at += _INSTRUCTION_BYTES
 
 
 @kernel
 def elementwise(step: Any, first: int, end: int, scratch: int) -> None:
-    """Tiles of the last two axes. An instruction runs over a tile, so choosing it costs little."""
+    """Tiles of the last two axes. They are at most 16 high, so those 16 wide can be turned."""
     values, height = scratch + STAGE_OFFSET, _size(step, 2)
     down = (height + step.block_height - 1) // step.block_height
     for tile in range(first, end):
@@ -202,8 +208,8 @@ def elementwise(step: Any, first: int, end: int, scratch: int) -> None:
         row, rows = band // down * height + y, min(step.block_height, height - y)
         for index in range(step.operands):
             _transfer(step, index, row, rows, x, values + index * _TILE_BYTES, scratch)
-        result = _run_formula(step, values, 4 * rows * step.block_width, tile > first)
-        _transfer(step, step.operands, row, rows, x, result, scratch)
+        _run_formula(step, values, 4 * rows * step.block_width)
+        _transfer(step, step.operands, row, rows, x, values, scratch)
 
 
 @inlined

@@ -11,6 +11,7 @@ from cugemm.runtime.cpu.epilogues import encode_rule, encode_window, sum_start
 from cugemm.runtime.cpu.gemm import conv_start
 
 _LEAST_ROWS = 7  # in fewer, too much of what is staged is the rim
+_WIDEST_GAP = 8  # likewise, between taps or pixels (an estimate)
 # Measured on Zen 5.
 _DEPTHWISE_PIXELS = 224
 _BLOCK_BYTES = 24_000
@@ -61,8 +62,10 @@ def is_shallow(step: Conv, isa: InstructionSet) -> bool:
     return bool(
         has_dot
         and step.target.pixels >= isa.run_pixels
+        and max(*step.dilation, *step.stride) <= _WIDEST_GAP
         # On wider kernels a stem saves taps by dropping a picture's fourth channel.
         and not (step.source.is_thin and step.kernel[1] > 3 and step.weights[..., 2].any())
+        # Unless most of them are filler, more taps than this need no counting.
         and step.weights[0].size * dtype.itemsize <= 16 * _MOST_TAPS
         and np.count_nonzero(_dense_weights(step).any(axis=1)) <= _MOST_TAPS
     )

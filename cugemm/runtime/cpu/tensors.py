@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 
 from cugemm.kernels.cpu.isa import TILE_ROWS, InstructionSet
-from cugemm.kernels.cpu.parameters import CONSTANT, INSTRUCTION, QUANTIZE, TENSOR, TILE_ELEMENTS
+from cugemm.kernels.cpu.parameters import IN_REGISTERS, INSTRUCTION, QUANTIZE, TENSOR, TILE_ELEMENTS
 from cugemm.plan import (
     UINT8,
     Elementwise,
@@ -22,8 +22,9 @@ from cugemm.plan import (
 )
 from cugemm.runtime.cpu.encoded import Encoded
 
-_BLOCK_TILES = 32
-_BLOCK_ELEMENTS = 16 * TILE_ELEMENTS
+_TILE_BYTES = 4 * TILE_ELEMENTS
+_BLOCK_TILES = 16
+_BLOCK_ELEMENTS = 4096
 _MATMUL_BLOCK_ROWS = 200
 _SHORT_ROW = 8  # finding such a row takes longer than reading across it
 _FEWEST_TURNED = 4  # fewer rows are read faster one value at a time
@@ -65,41 +66,53 @@ def encode_elementwise(encoded: Encoded, step: Elementwise) -> None:
     _encode_tensors(encoded, (*outer, height, width), tensors)
     columns = divide_up(width, 16 if is_turned else TILE_ELEMENTS)
     tile_width = round_up(divide_up(width, columns), 16)
-    tile_height = TILE_ELEMENTS // tile_width
+    tile_height = min(TILE_ELEMENTS // tile_width, 16)
     tiles = math.prod(outer) * divide_up(height, tile_height) * columns
     encoded.cut("tensors.elementwise", tiles, _BLOCK_TILES)
     encoded.set(block_height=tile_height, block_width=tile_width, blocks_across=columns)
-    formula = _formula(step)
+    formula, constants = _formula(step)
     encoded.set(operands=len(step.operands), instructions=len(formula), table=encoded.keep(formula))
-    encoded.staging_bytes = 4 * TILE_ELEMENTS * (len(step.operands) + len(formula))
+    encoded.set(weights=encoded.keep(constants))
+    encoded.staging_bytes = _TILE_BYTES * (len(step.operands) + len(formula))
 
 
-def _formula(step: Elementwise) -> np.ndarray:
-    """INSTRUCTION records, with those that dequantize operands and quantize the result."""
-    lines: list[tuple[float, ...]] = []
+def _formula(step: Elementwise) -> tuple[np.ndarray, np.ndarray]:
+    """INSTRUCTION records, with those that dequantize and quantize, and their constants."""
+    lines: list[tuple[int, ...]] = []
+    constants, stored = [0.0], set[int]()
 
-    def add(operation: int, *arguments: int, constant: float = 0) -> int:
-        result = 4 * TILE_ELEMENTS * (len(step.operands) + len(lines))
-        lines.append((operation, result, *(*arguments, 0, 0, 0)[:3], constant))
+    def constant(value: float) -> int:
+        constants.append(value)
+        return -4 * (len(constants) - 1)
+
+    def add(operation: int, *arguments: int, zero_point: int = 0) -> int:
+        result = _TILE_BYTES * (len(step.operands) + len(lines))
+        previous = lines[-1][1] if lines else None
+        places = [IN_REGISTERS if place == previous else place for place in arguments]
+        stored.update(places)
+        lines.append((operation, result, *(*places, 0, 0)[:3], zero_point))
         return result
 
     values = []
     for index, operand in enumerate(step.operands):
-        value = 4 * TILE_ELEMENTS * index
+        value = _TILE_BYTES * index
         if operand.dtype == UINT8:
-            value = add(Operation.SUBTRACT, value, add(CONSTANT, constant=operand.zero_point))
-            value = add(Operation.MULTIPLY, value, add(CONSTANT, constant=operand.scale))
+            value = add(Operation.SUBTRACT, value, constant(operand.zero_point))
+            value = add(Operation.MULTIPLY, value, constant(operand.scale))
         values.append(value)
-    values += [add(CONSTANT, constant=scalar) for scalar in step.scalars]
+    values += map(constant, step.scalars)
     for each in step.instructions:
         values.append(add(each.operation, *(values[number] for number in each.arguments)))
     value = values[-1]
     if step.result.dtype == UINT8:
-        value = add(Operation.MULTIPLY, value, add(CONSTANT, constant=step.result.inverse_step))
-        value = add(QUANTIZE, value, constant=step.result.zero_point)
-    if lines and lines[-1][1] != value:  # the kernel stores the last result
+        value = add(Operation.MULTIPLY, value, constant(step.result.inverse_step))
+        value = add(QUANTIZE, value, zero_point=step.result.zero_point)
+    if value != (lines[-1][1] if lines else 0):  # a fill, or a copy of another operand
         add(Operation.MAXIMUM, value, value)
-    return np.array(lines, INSTRUCTION)
+    records = np.array(lines, INSTRUCTION)
+    records["result"][~np.isin(records["result"], list(stored))] = IN_REGISTERS
+    records["result"][-1:] = 0
+    return records, np.array(constants, np.float32)
 
 
 def encode_rows(encoded: Encoded, step: Reduce | Softmax) -> None:
