@@ -89,8 +89,8 @@ class Study:
         def mixed(path: Path) -> Model:
             return quantize_model(load_model(path), training_samples(self.data), Options()).model
 
-        labels = self.recovered("labels", distil=False)
         distilled = self.recovered("distilled", distil=True)
+        labels = self.recovered("labels", distil=False)
         return {
             FLOAT: self.model.files[0],
             "INT8 per-tensor": stage("per-tensor", partial(int8, per_tensor=True)),
@@ -164,7 +164,7 @@ def text(study: Study, rows: Mapping[str, Row], kernel: str) -> str:
         f"{100 * (final.scores['map50'] - exact.scores['map50']):+.1f} points. "
         f"{bits.count(16)} of its {len(bits)} rounded tensors are int16.\n\n"
         f"- Recovery on labels: {training('labels')}.\n- Distillation: {training('distilled')}.\n"
-        f"- Latency: {kernel} and cpu-fp32 on {processor()}."
+        f"- Latency: {kernel} and simd-fp32 on {processor()}."
     )
 
 
@@ -186,7 +186,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("data", type=Path, help="a dataset YAML with train, val and test")
     parser.add_argument("--ratio", type=float, default=0.4)
-    parser.add_argument("--epochs", type=float, default=6, help="of each recovery")
+    parser.add_argument("--epochs", type=float, default=20, help="of each recovery")
     parser.add_argument("--lr", type=float, default=3e-4)
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--bf16", action="store_true", default=None, help="if the CPU has it")

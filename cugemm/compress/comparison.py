@@ -46,7 +46,7 @@ def training_samples(data: TrainingData) -> Samples:
 
 
 def cpu_session(model: Model, threads: int | None = None) -> Session:
-    return Session(model, "cpu-int8" if model.is_quantized else "cpu-fp32", threads)
+    return Session(model, "cpu-int8" if model.is_quantized else "simd-fp32", threads)
 
 
 def scores_of(model: Model, data: TrainingData) -> Scores:
