@@ -20,7 +20,7 @@ from cugemm.quantize.rounding import (
     with_int8_weights,
 )
 
-_Form = tuple[str, *tuple[bool, ...]]
+_Form = tuple[str, tuple[bool, ...]]
 """A convolution's output, and whether each of its inputs has the gains for 16 bits."""
 
 
@@ -82,7 +82,7 @@ class Assembly:
             return layer
         if (source := grids.get(layer.inputs[0])) is None:
             return layer
-        form = (layer.output, *(name in gains for name in layer.inputs))
+        form = (layer.output, tuple(name in gains for name in layer.inputs))
         if (form, source) not in self._convs:
             patches = self._patches.get(layer.output, np.empty((0, 1, 1), np.float32))
             if layer.inputs[0] in gains:

@@ -85,9 +85,8 @@ def _beyond(sizes: np.ndarray, lowest: float) -> tuple[np.ndarray, np.ndarray]:
         floor = max(lowest, np.partition(thinned, place)[place])
     rare = np.flatnonzero(sizes > floor)
     common = np.flatnonzero((thinned > lowest) & (thinned <= floor)) * _THINNING
-    return np.concatenate([rare, common]), np.float32([1, _THINNING]).repeat(
-        [len(rare), len(common)]
-    )
+    counts = np.array([1, _THINNING], np.float32).repeat([len(rare), len(common)])
+    return np.concatenate([rare, common]), counts
 
 
 def _clipping(values: np.ndarray, gradient: np.ndarray, peak: float | None) -> list[np.ndarray]:

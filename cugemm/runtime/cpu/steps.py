@@ -145,7 +145,7 @@ def _encode_tensor_port(encoded: Encoded, step: plan.Ingest | plan.Emit) -> None
         channels = step.channels
         encoded.cut(f"ingest.to_{TYPE_NAMES[view.dtype]}", view.pixels, _INGEST_BLOCK_PIXELS, 16)
         encoded.set(scale=step.inverse_step, zero_point=step.zero_point)
-        affine = np.tile(np.float32([1, -0.0]), (view.channels, 1))  # which changes no value
+        affine = np.full((view.channels, 2), (1, -0.0), np.float32)  # which changes no value
         if step.affine is not None:
             affine[:channels] = step.affine.T
         encoded.set(table=encoded.keep(affine))
