@@ -14,13 +14,14 @@ from threadpoolctl import ThreadpoolController
 
 from cugemm.graph.layers import Shape
 from cugemm.graph.model import Model
+from cugemm.plan import divide_up
 from cugemm.quantize.progress import Progress
 from cugemm.tasks.samples import Sample, Samples, UnreadablePictureError, evenly_spread
 
 Result = TypeVar("Result")
 
 _MAX_WORKERS = 8
-_WORKER_VALUES = 2**26  # all workers together keep about this many activations, or one sample's
+_WORKER_VALUES = 2**26  # workers are added until together they keep this many activations
 # What NumPy's handling of one value, and of one layer, costs in multiply-adds.
 _VALUE_WORK, _LAYER_WORK = 100, 4_000_000
 
@@ -35,7 +36,7 @@ def _one_sample_per_core(model: Model) -> Iterator[tuple[ThreadPoolExecutor, int
     blas = ThreadpoolController().select(user_api="blas")
     cores = max((pool["num_threads"] for pool in blas.info()), default=1)
     values = sum(map(math.prod, model.tensor_shapes.values()))
-    workers = max(1, min(_MAX_WORKERS, cores, _WORKER_VALUES // values))
+    workers = min(_MAX_WORKERS, cores, divide_up(_WORKER_VALUES, values))
     with blas.limit(limits=1), ThreadPoolExecutor(workers) as executor:
         yield executor, workers
 
