@@ -32,7 +32,7 @@ def _in_order(records: Mapping[Step, list[Encoded]]) -> list[Encoded]:
 def _data_address(array: np.ndarray) -> int:
     """`array.ctypes` takes a microsecond, which is much of a tiny model's time."""
     if array.flags.writeable:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
     return array.ctypes.data
 
 
