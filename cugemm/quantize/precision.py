@@ -83,4 +83,8 @@ def cheapest(offers: Sequence[Offer], suffices: Callable[[Offer], bool]) -> Offe
     """The first that suffices, by bisection, or else the last."""
     if len(offers) == 1 or suffices(offers[0]):
         return offers[0]
-    return offers[bisect_left(offers, True, 1, len(offers) - 1, key=suffices)]
+    found = bisect_left(offers, True, 1, len(offers) - 1, key=suffices)
+    # A dearer set may lack a group that matters more than was estimated, and so fail by itself.
+    if found > 2 and suffices(offers[found - 2]):
+        return cheapest(offers[: found - 1], suffices)
+    return offers[found]

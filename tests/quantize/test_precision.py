@@ -46,6 +46,12 @@ def test_each_choice_is_the_cheapest_for_its_saving(seed):
         assert cheapest(offers, lambda each, least=offer.saving: each.saving >= least) == offer
 
 
+@pytest.mark.parametrize("failing", range(3, 11))
+def test_one_dearer_set_that_fails_does_not_mislead_the_search(failing):
+    offers = [Offer(price, price, frozenset([price])) for price in range(12)]
+    assert cheapest(offers, lambda each: 2 <= each.price != failing) == offers[2]
+
+
 @pytest.mark.parametrize("method", ["mix", "minmax", "percentile", "mse", "kl"])
 def test_the_fragile_layer_ranks_first_and_is_promoted(fragile, method):
     result = cugemm.quantize_onnx(fragile, SEEN, method=method, progress=False)
