@@ -161,7 +161,7 @@ def text(study: Study, rows: Mapping[str, Row], kernel: str) -> str:
         f"The last row has {removed:.1%} fewer parameters and is "
         f"{rows[INT8].latency_ms / final.latency_ms:.2f}x as fast as the unpruned INT8 model.\n"
         f"Its mAP@0.5 differs from float's by "
-        f"{100 * (final.scores['map50'] - exact.scores['map50']):+.1f} points. "
+        f"{100 * (final.scores['map50'] - exact.scores['map50']):+.2f} points. "
         f"{bits.count(16)} of its {len(bits)} rounded tensors are int16.\n\n"
         f"- Recovery on labels: {training('labels')}.\n- Distillation: {training('distilled')}.\n"
         f"- Latency: {kernel} and simd-fp32 on {processor()}."
